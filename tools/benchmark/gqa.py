@@ -99,15 +99,14 @@ def rows(peers: Peers) -> Iterator[Row]:
 def _peer_times(problem: Problem, torch: Any) -> dict[str, float]:
     """Each peer's fastest way. They get dense keys and values, and masks, all made beforehand."""
     q, table = torch.from_dlpack(problem.q), torch.from_dlpack(problem.table)
-    context = problem.prefix + problem.nodes
     dense = [
-        [torch.from_dlpack(cache)[table].flatten(1, 2)[:, :context].transpose(1, 2).contiguous() for cache in pair]
+        [gqa_peers.pad_to_blocks(torch, torch.from_dlpack(one)[table].flatten(1, 2).transpose(1, 2)) for one in pair]
         for pair in problem.caches
     ]
     sees = torch.from_dlpack(rk.formats.dense_mask(problem.tree))
     ways = {
         MASKED[0]: gqa_peers.sdpa(torch, q, KV_HEADS, problem.prefix, sees),
-        MASKED[1]: gqa_peers.flex(torch, q, problem.prefix, sees),
+        MASKED[1]: gqa_peers.flex(torch, q, KV_HEADS, problem.prefix, sees),
         UNMASKED: gqa_peers.sdpa(torch, q, KV_HEADS, problem.prefix, None),
     }
 
