@@ -18,7 +18,7 @@ struct GqaInputs : Inputs<Grouped, T> {
     const bool present = u32(page) < this->pages;
     const u64 mine = u64(from.at(present ? u32(page) : 0, u32(this->offset_in_page(token)), u32(kv_head)));
     const u32 all_present = __ballot_sync(kAllLanes, present);
-#pragma unroll 4
+#pragma unroll 2
     for (int first = 0; first < kCount; first += 4) {
       const int lane = first + unhoisted(lane_id()) / 8;
       const void* source = reinterpret_cast<const void*>(__shfl_sync(kAllLanes, mine, lane));
@@ -57,13 +57,15 @@ struct GqaRows {
 
   __device__ void hide(int half, int window, u32 visible) { hide_scores(scores + 16 * window, half, visible); }
 
-  // From a tile's scores to its weights. `sum` must hold all earlier tiles.
-  __device__ void weigh(float scale_log2) {
+  // From a tile's scores to the weights of its first `steps` products. `sum` must hold all earlier tiles.
+  __device__ void weigh(float scale_log2, int steps = kValueSteps) {
     float rescale[2];
     softmax.raise_peaks(scores, scale_log2, rescale);
     rescale_rows(sum, rescale);
-    softmax.weigh<T>(scores, scale_log2, weights);
+    softmax.weigh<T>(scores, scale_log2, weights, 0, steps);
   }
+
+  __device__ void weigh_rest(float scale_log2, int done) { softmax.weigh<T>(scores, scale_log2, weights, done); }
 
   __device__ void store(const Batch<Grouped>& batch, const Outputs<Grouped, T>& out,
                         const Segment<Grouped>& segment) const {

@@ -19,6 +19,8 @@ namespace rtkernels {
 template <class T, int kWidth>
 struct PortableGqa {
   static constexpr int kThreads = 256, kStages = 3;
+  // Only these products' weights are made before the values come. The others' overlap the products.
+  static constexpr int kEarlySteps = 2;
   using Head = Tile<Grouped, kWidth>;
   using Rows = GqaRows<T, kWidth>;
 
@@ -62,11 +64,11 @@ struct PortableGqa {
         if (live) {
           score(keys, rows);
           if (tile >= segment.first_masked_tile()) hide_unseen(batch, in, tile, rows);
-          rows.weigh(in.scale_log2);
+          rows.weigh(in.scale_log2, kEarlySteps);
         }
         const Head& values = take(in.values, tile);
         page = in.page_of(segment, token(tile + 2));
-        if (live) add_values(values, rows);
+        if (live) rows.weigh_rest(in.scale_log2, kEarlySteps), add_values(values, rows);
       }
     }
     rows.store(batch, out, segment);

@@ -48,25 +48,27 @@ struct HopperGqa {
       for (int first = 0; first < Grouped::kRows; first += kWarpgroup / 8) {
         in.copy_query(tiles[ring.slot], batch, segment, first + thread / 8);
       }
-      finish_gathering(ring);
+      tile_full[ring.slot].arrive_after_copies();
+      hand_over(ring);
 
 #pragma unroll 1
       for (int tile = segment.first_tile; tile < segment.end_tile; ++tile, token += Grouped::kTokens) {
         const int next_page = in.page_of(segment, token + Grouped::kTokens);
         const u64 policy = l2_policy(batch.row_tiles(segment.size) == 1);
         const auto fill = [&](const Array<const T>& cache, const TensorMap& map) {
-          if (by_tma(in, segment, tile)) return load_boxes(ring, in, map, segment.kv_head, token, page, policy);
+          tile_free[ring.slot].wait(ring.lap ^ 1);
+          if (by_tma(in, segment, tile)) return load_boxes(ring.slot, in, map, segment.kv_head, token, page, policy);
           in.template copy_tokens<kWarp>(tiles[ring.slot], cache, segment.kv_head, token, page, policy);
-          finish_gathering(ring);
+          tile_full[ring.slot].arrive_after_copies();
         };
-        tile_free[ring.slot].wait(ring.lap ^ 1);
+        fill(in.cache, keys);
 #pragma unroll 1
         for (int i = 0; i < kWindows && tile >= segment.first_masked_tile(); ++i) {
           visible[ring.slot][i][thread] = in.sees(batch, segment, thread, kWindows * tile + i);
         }
-        fill(in.cache, keys);
-        tile_free[ring.slot].wait(ring.lap ^ 1);
+        hand_over(ring);
         fill(in.values, values);
+        hand_over(ring);
         page = next_page;
       }
     });
@@ -115,30 +117,27 @@ struct HopperGqa {
     return (tile + 1) * Grouped::kTokens <= segment.tokens && in.page_shift >= 3;
   }
 
-  __device__ void finish_gathering(Ring& ring) {
-    tile_full[ring.slot].arrive_after_copies();
+  __device__ void hand_over(Ring& ring) {
     tile_full[ring.slot].arrive();
     ring.advance();
   }
 
-  __device__ void load_boxes(Ring& ring, const GqaInputs<T>& in, const TensorMap& map, int kv_head, int token, int page,
+  __device__ void load_boxes(u32 slot, const GqaInputs<T>& in, const TensorMap& map, int kv_head, int token, int page,
                              u64 policy) {
-    Barrier& full = tile_full[ring.slot];
+    Barrier& full = tile_full[slot];
     if (lane_id() == 0) full.arrive_and_expect(kWarp * kWidth * sizeof(T));
 #pragma unroll 1
     for (int first = 0; first < kWarp; first += 1 << in.page_shift) {
       const int its_page = __shfl_sync(kAllLanes, page, first);
       if (lane_id() != 0) continue;
-      const u32 to = tiles[ring.slot].address((token + first) % Grouped::kTokens, 0);
+      const u32 to = tiles[slot].address((token + first) % Grouped::kTokens, 0);
 #pragma unroll
       for (int chunk = 0; chunk < Head::kChunks; ++chunk) {
         map.load(to + chunk * Head::kChunkBytes, 64 * chunk, in.offset_in_page(token + first), kv_head, its_page, full,
                  policy);
       }
     }
-    full.arrive_if(lane_id() != 0);  // each lane arrives for itself, as it may have written a mask
-    full.arrive();
-    ring.advance();
+    full.arrive_if(lane_id() != 0);
   }
 
   // The next tile's slot, once it is full.

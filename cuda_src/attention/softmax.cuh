@@ -76,17 +76,19 @@ struct OnlineSoftmax {
     }
   }
 
-  // Its second: turns the scores into weights, packed as the `a` of products with 16 tokens each.
+  // Its second: turns the scores into weights, packed as the `a` of products with 16 tokens each. It may be done in
+  // stretches of those products.
   template <class T, int kCount>
-  __device__ void weigh(const float (&scores)[kCount], float scale_log2, u32 (&weights)[kCount / 8][4]) {
+  __device__ void weigh(const float (&scores)[kCount], float scale_log2, u32 (&weights)[kCount / 8][4], int first = 0,
+                        int end = kCount / 8) {
 #pragma unroll
-    for (int i = 0; i < kCount / 2; ++i) {
+    for (int i = 4 * first; i < 4 * end; ++i) {
       const int half = i % 2;
       const auto weight = [&](int e) { return fast_exp2(fmaf(scores[2 * i + e], scale_log2, -peak[half])); };
-      const float first = weight(0), second = weight(1);
-      const u32 pair = weights[i / 4][i % 4] = T::pack(first, second);
+      const float even = weight(0), odd = weight(1);
+      const u32 pair = weights[i / 4][i % 4] = T::pack(even, odd);
       sum[half] += T::low(pair) + T::high(pair);
-      exact_sum[half] += first + second;
+      exact_sum[half] += even + odd;
     }
   }
 
