@@ -7,20 +7,28 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 import rtkernels as rk
 from rtkernels.runtime.device import get_device
 from rtkernels.runtime.driver import call, cu
-from tools.benchmark.measure import KERNELS, ROOT, Peers, Row, check, host_us
+from tools.benchmark.measure import KERNELS, ROOT, Peers, Row, check, host_us_of_each
 from tools.benchmark.trees import draft
 
 _START_CUDA = "from cuda.bindings import driver as d; d.cuInit(0); assert not d.cuDevicePrimaryCtxRetain(0)[0]"
 _FIRST_TREE = "import rtkernels; assert rtkernels.build_tree([[-1.0]], [[5]], 64, device='cuda').tokens[1] == 5"
+_RIVALS = {
+    "prepared launch": "CuPy",
+    "Kernel.launch, checked": "Triton",
+    "build_tree, torch in, out=": "Triton",
+    "accept_tree, torch in, out=": "Triton",
+    "build_tree, 11 torch tensors": "Triton, 11 pointers",
+}
 
 
 def rows(peers: Peers) -> Iterator[Row]:
@@ -30,43 +38,47 @@ def rows(peers: Peers) -> Iterator[Row]:
 
 
 def _calls(peers: Peers) -> Iterator[Row]:
-    timed = partial(host_us, rounds=41, between=partial(call, cu.cuCtxSynchronize))
     arrays = [rk.empty(1) for _ in range(6)]
     kernel = rk.Kernel(KERNELS, "six_pointers")
     prepared = kernel.prepare(1, 32, *arrays)
     launch = prepared._launch
-    bare = partial(
-        cu.cuLaunchKernelEx, launch._configure(0, False), launch.function.handle, ctypes.addressof(launch._table), 0
-    )
-    floor, others, triton_11 = timed(bare), {}, None
+    bare = (launch._configure(0, False), launch.function.handle, ctypes.addressof(launch._table), 0)
+    works: dict[str, Callable[[], object]] = {
+        "bare": partial(cu.cuLaunchKernelEx, *bare),
+        "prepared launch": prepared,
+        "Kernel.launch, checked": partial(kernel.launch, 1, 32, *arrays),
+    }
     if cupy := peers.cupy:
         raw = cupy.RawKernel(KERNELS.read_text(), "six_pointers")
-        others["CuPy"] = timed(partial(raw, (1,), (32,), tuple(map(cupy.from_dlpack, arrays))))
+        works["CuPy"] = partial(raw, (1,), (32,), tuple(map(cupy.from_dlpack, arrays)))
     if (torch := peers.torch) and peers.triton:
         from tools.benchmark.triton_peers import eleven_pointers, six_pointers
 
         tensors = list(map(torch.from_dlpack, arrays))
-        others["Triton"] = timed(lambda: six_pointers[(1,)](*tensors))
         eleven = tensors + tensors[1:]
-        triton_11 = timed(lambda: eleven_pointers[(1,)](*eleven))
-    yield Row("host", "prepared launch", timed(prepared), "us", others.get("CuPy"), floor, others)
-    yield Row("host", "Kernel.launch, checked", timed(partial(kernel.launch, 1, 32, *arrays)), "us", None, floor)
-    if not torch:
-        return
+        works["Triton"] = lambda: six_pointers[(1,)](*tensors)
+        works["Triton, 11 pointers"] = lambda: eleven_pointers[(1,)](*eleven)
+    if torch:
+        works |= _on_tensors(torch)
+
+    times = host_us_of_each(works, 200, 101, partial(call, cu.cuCtxSynchronize))
+    for case, rival in _RIVALS.items():
+        if case in times:
+            beside = {rival: times[rival]} if rival in times else {}
+            yield Row("host", case, times[case], "us", times.get(rival), times["bare"], beside)
+
+
+def _on_tensors(torch: Any) -> dict[str, Callable[[], object]]:
     log_probs, token_ids = (torch.from_numpy(array).cuda() for array in draft([8], 16))
     tree = rk.build_tree(log_probs, token_ids, 16)
     in_torch = rk.Tree(*(torch.from_dlpack(getattr(tree, name)) for name in tree.__slots__[:-1]))
     targets = torch.zeros(1, 17, dtype=torch.int64, device="cuda")
     accepted = rk.accept_tree(tree, targets)
-    for case, work in {
+    return {
         "build_tree, torch in, out=": lambda: rk.build_tree(log_probs, token_ids, 16, out=tree),
         "accept_tree, torch in, out=": lambda: rk.accept_tree(tree, targets, out=accepted),
-    }.items():
-        yield Row("host", case, timed(work), "us", others.get("Triton"), floor)
-    ours = timed(lambda: rk.build_tree(log_probs, token_ids, 16, out=in_torch))
-    yield Row(
-        "host", "build_tree, 11 torch tensors", ours, "us", triton_11, floor, note="beside Triton with 11 pointers"
-    )
+        "build_tree, 11 torch tensors": lambda: rk.build_tree(log_probs, token_ids, 16, out=in_torch),
+    }
 
 
 def resident_bytes() -> int:

@@ -5,7 +5,7 @@ import importlib
 import itertools
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -90,14 +90,22 @@ def host_us(
     work: Callable[[], object], calls: int = 200, rounds: int = 15, between: Callable[[], object] = int
 ) -> float:
     """The median over rounds of the wall time a call. `between` runs untimed, to drain the GPU's queue."""
-    times = []
+    return host_us_of_each({"": work}, calls, rounds, between)[""]
+
+
+def host_us_of_each(
+    works: Mapping[str, Callable[[], object]], calls: int, rounds: int, between: Callable[[], object]
+) -> dict[str, float]:
+    """`host_us` for rivals. They take turns within each round, so that a drift in the host's speed favours none."""
+    times: dict[str, list[float]] = {name: [] for name in works}
     for _ in range(rounds + 1):
-        began = time.perf_counter()
-        for _ in range(calls):
-            work()
-        times.append(time.perf_counter() - began)
-        between()
-    return 1e6 * statistics.median(times[1:]) / calls
+        for name, work in works.items():
+            began = time.perf_counter()
+            for _ in range(calls):
+                work()
+            times[name].append(time.perf_counter() - began)
+            between()
+    return {name: 1e6 * statistics.median(each[1:]) / calls for name, each in times.items()}
 
 
 def launch_floor_us() -> float:
