@@ -19,7 +19,7 @@ namespace rtkernels {
 template <class T, int kWidth>
 struct PortableGqa {
   static constexpr int kThreads = 256, kStages = 3;
-  // Only these products' weights are made before the values come. The others' overlap the products.
+  // Of the products with the values, only so many get their weights beforehand. The other weights overlap them.
   static constexpr int kEarlySteps = 2;
   using Head = Tile<Grouped, kWidth>;
   using Rows = GqaRows<T, kWidth>;
@@ -68,7 +68,10 @@ struct PortableGqa {
         }
         const Head& values = take(in.values, tile);
         page = in.page_of(segment, token(tile + 2));
-        if (live) rows.weigh_rest(in.scale_log2, kEarlySteps), add_values(values, rows);
+        if (live) {
+          rows.weigh_rest(in.scale_log2, kEarlySteps);
+          add_values(values, rows);
+        }
       }
     }
     rows.store(batch, out, segment);

@@ -17,6 +17,8 @@
 
 namespace rtkernels {
 
+constexpr int kLeastTmaShift = 4;  // pages under 16 tokens are gathered faster than TMA takes their boxes
+
 template <class T, int kWidth>
 struct HopperGqa {
   static constexpr int kThreads = 3 * kWarpgroup, kStages = 6, kSideRows = 64, kWindows = GqaInputs<T>::kWindows;
@@ -81,7 +83,10 @@ struct HopperGqa {
     if (side == 1) pass_turn(side);
     part.for_each_segment(batch, [&](const Segment<Grouped>& segment) {
       Rows rows;
-      if (!segment.empty() && segment.live_rows <= side * kSideRows) {
+      // Beside other row tiles of its head, side 1 works even with no row in use. Otherwise this block would run ahead
+      // of theirs by more than L2 holds, and the tokens would come from DRAM twice.
+      const bool alone = segment.first_row == 0 && segment.live_rows <= kSideRows;
+      if (!segment.empty() && alone && side == 1) {
         let_pass(ring, 1 + 2 * (segment.end_tile - segment.first_tile));
       } else if (!segment.empty()) {
         const u32 queries = take(ring);
@@ -89,7 +94,6 @@ struct HopperGqa {
         fence_async_proxy();
         tile_free[queries].arrive();
 
-        const bool alone = segment.live_rows <= kSideRows;
         int tile = segment.first_tile;
         u32 keys = multiply<false, true>(ring, rows, side, alone, !by_tma(in, segment, tile));
 #pragma unroll 1
@@ -111,12 +115,12 @@ struct HopperGqa {
   __device__ static void take_turn(int side) { sync_some<2 * kWarpgroup>(1 + side); }
   __device__ static void pass_turn(int side) { arrive_some<2 * kWarpgroup>(2 - side); }
 
-  // TMA can't leave rows out, and its boxes are 8 or more tokens of one page. Other tiles are gathered row by row, and
-  // so are all that follow one.
+  // TMA can't leave rows out. A tile that it doesn't take is gathered row by row, and so are all that follow one.
   __device__ static bool by_tma(const GqaInputs<T>& in, const Segment<Grouped>& segment, int tile) {
-    return (tile + 1) * Grouped::kTokens <= segment.tokens && in.page_shift >= 3;
+    return (tile + 1) * Grouped::kTokens <= segment.tokens && in.page_shift >= kLeastTmaShift;
   }
 
+  // A loader thread's own arrival, after it has started its copies and written any mask.
   __device__ void hand_over(Ring& ring) {
     tile_full[ring.slot].arrive();
     ring.advance();
@@ -148,7 +152,7 @@ struct HopperGqa {
     return slot;
   }
 
-  // For a side with no row in use.
+  // For side 1, while side 0 is alone.
   __device__ void let_pass(Ring& ring, int count) {
 #pragma unroll 1
     for (; count > 0; --count) tile_free[take(ring)].arrive();
@@ -201,7 +205,7 @@ __global__ void __launch_bounds__(HopperGqa<T, kWidth>::kThreads, 1)
   constexpr int kLoaderRegisters = 40, kSideRegisters = 232;  // all that the block starts with, at 168 a thread
   auto& block = shared_memory<HopperGqa<T, kWidth>, kSharedBytes>();
   block.init();
-  if (threadIdx.x == 2 * kWarpgroup && in.page_shift >= 3) keys.prefetch(), values.prefetch();
+  if (threadIdx.x == 2 * kWarpgroup && in.page_shift >= kLeastTmaShift) keys.prefetch(), values.prefetch();
   pdl_wait();
   pdl_trigger();
   block.part.load(batch, plan, out.cuts.data);

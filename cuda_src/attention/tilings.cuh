@@ -20,11 +20,11 @@ struct Latent {
 };
 
 // Grouped-query: a byte of the cache serves only a block's rows, so with fewer than 128 the L2 cache would set the
-// pace. The costs are estimates from the tiles' sizes, and haven't been tuned on a GPU.
+// pace.
 struct Grouped {
   static constexpr bool kGrouped = true;
   static constexpr int kRows = 128, kTokens = 128;
-  static constexpr int kSegmentCost = 1, kShortestPart = 1, kLeastSlack = 0;
+  static constexpr int kSegmentCost = 2, kShortestPart = 1, kLeastSlack = 0;
 
   struct KvHead {
     int kv_head;

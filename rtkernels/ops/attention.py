@@ -44,7 +44,6 @@ Options = tuple[float, str]
 """The scale and the backend."""
 
 _NO_ARRAY = bytes(32)
-_LEAST_TMA_TOKENS = 8
 
 
 class Kernels(NamedTuple):
@@ -62,6 +61,8 @@ class Attention(Operation):
     kernels: Mapping[tuple[str, int], Kernels]
     """By the output's type and width."""
     cache_rank: int
+    least_tma_page: int
+    """The Hopper kernel gathers smaller pages, and takes no tensor map for them."""
 
     def __init__(self, return_lse: bool) -> None:
         self.outputs = {"o": ROWS, "lse": FLOAT32} if return_lse else {"o": ROWS}
@@ -114,7 +115,7 @@ class Attention(Operation):
         )
         args = (batch, inputs, outputs, call.plan)
         if _use_hopper(kernels.hopper, caches, backend, device):
-            by_tma = page_size >= _LEAST_TMA_TOKENS
+            by_tma = page_size >= self.least_tma_page
             maps = [self.page_map(cache) if by_tma else bytes(tensor_map.BYTES) for cache in caches]
             steps = [Step(kernels.hopper, (grid.band, grid.parts), (*args, *maps))]
         else:

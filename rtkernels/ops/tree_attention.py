@@ -30,7 +30,7 @@ class TreeAttention(Attention):
     name = "tree_attention"
     inputs = {"q": ROWS, "k_cache": CACHE, "v_cache": CACHE, **PLACES}
     kernels = {(dtype, width): _kernels(kind, width) for dtype, kind in HALF_TYPES.items() for width in WIDTHS}
-    cache_rank = 4
+    cache_rank, least_tma_page = 4, 16
     exactly = staticmethod(reference.tree_attention)
 
     def check_widths(self, call: Call) -> int:

@@ -27,7 +27,7 @@ class TreeMlaAttention(Attention):
     name = "tree_mla_attention"
     inputs = {"q": ROWS, "cache": CACHE, **PLACES}
     kernels = {(dtype, VALUE_WIDTH): _kernels(kind) for dtype, kind in HALF_TYPES.items()}
-    cache_rank = 3
+    cache_rank, least_tma_page = 3, 8
     exactly = staticmethod(reference.tree_mla_attention)
 
     def check_widths(self, call: Call) -> int:

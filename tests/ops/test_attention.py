@@ -26,8 +26,8 @@ def random_case(request):
 
 @gpu(free_gib=10)
 def test_a_long_prefix_on_slots_beyond_2_to_the_31_elements(random_case, backend):
-    case = random_case([3000], 3, 2, page_size=8)
-    case.block_table = np.concatenate([np.tile(case.block_table[:, :375], 89), case.block_table], 1)
+    case = random_case([3008], 3, 2, page_size=16)
+    case.block_table = np.concatenate([np.tile(case.block_table[:, :188], 89), case.block_table], 1)
     case.prefix_lens *= 90
     arrays, first_page = case.on_device(), 2**31 // case.caches[0][0].size + 1
     for index, cache in enumerate(case.caches, 1):

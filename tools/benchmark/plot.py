@@ -23,14 +23,15 @@ def draw(suite: str, rows: Sequence[Row], gpu: str, path: Path) -> None:
     for axes, panel in zip(grid, panels, strict=True):
         series = [{"rtkernels": row.ours, **row.peers, **({"floor": row.floor} if row.floor else {})} for row in panel]
         names = list(dict.fromkeys(name for times in series for name in times))
-        width = 0.85 / len(names)
+        width, crowded = 0.85 / len(names), len(names) * len(panel) > 50
         for index, name in enumerate(names):
             points = [
                 (x + (index + 0.5) * width - 0.425, times[name]) for x, times in enumerate(series) if name in times
             ]
             xs, heights = [x for x, _ in points], [height for _, height in points]
             bars = axes.bar(xs, heights, width, label=name, color=_COLOURS.get(name, f"C{index + 7}"))
-            axes.bar_label(bars, [f"{height:.{height < 100:d}f}" for height in heights], fontsize=7)
+            labels = [f"{height:.{height < 100:d}f}" for height in heights]
+            axes.bar_label(bars, labels, fontsize=7, rotation=90 * crowded, padding=2 * crowded)
         axes.set_xticks(range(len(panel)), [row.case.replace(", ", "\n") for row in panel], fontsize=8)
         axes.set(yscale="log", title=panel[0].group)
         axes.margins(y=0.25)
