@@ -65,3 +65,8 @@ LATE_COPY = rk.Kernel(KERNELS / "timing.cuh", "late_copy")
 def late_copy(source, target, stream=None, ms=30):
     """target = source, after `ms`. A PDL launch that follows may start at once."""
     LATE_COPY.launch(1, 1024, source, target, rk.DeviceArray(target).nbytes, int(ms * 1000), stream=stream)
+
+
+def torch_capture(torch, graph):
+    """Any unsafe call by this thread still spoils it. By default, so would the polling thread that JAX starts."""
+    return torch.cuda.graph(graph, capture_error_mode="thread_local")

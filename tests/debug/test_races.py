@@ -7,7 +7,7 @@ import rtkernels as rk
 from examples.bugs import index_key_race, wrong_stream
 from examples.decode import Decoder, graph_of
 from rtkernels import debug
-from tests.support import KERNELS, python
+from tests.support import KERNELS, python, torch_capture
 
 SCALE = rk.Kernel(KERNELS / "portable.cuh", "scale<float>")
 pytestmark = pytest.mark.usefixtures("cuda")
@@ -205,7 +205,7 @@ def test_torchs_streams_are_possible_races_until_a_graph_settles_it(ordered):
 
     with debug.checks("races", quiet=True) as eager:
         work()
-    with debug.checks("races", quiet=True) as captured, torch.cuda.graph(torch.cuda.CUDAGraph()):
+    with debug.checks("races", quiet=True) as captured, torch_capture(torch, torch.cuda.CUDAGraph()):
         work()
     assert [race.certain for race in eager.findings] == [False]
     assert [race.certain for race in captured.findings] == [True] * (not ordered)

@@ -52,12 +52,14 @@ __global__ void writes(int* out, int* count) {
   pdl_wait();
 }
 
+// Keeps its statement on one line. NVRTC's versions disagree on which line a longer one has.
+#define BULK_STORE "cp.async.bulk.global.shared::cta.bulk_group"
+
 __global__ void copies(const int* in, int* out) {
   __shared__ alignas(16) int staged[8];
   const unsigned to = __cvta_generic_to_shared(staged);
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(in));  // early: copies load
-  asm volatile(                                                                 // early: copies store
-      "cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], 16;" ::"l"(out), "r"(to));
+  asm volatile(BULK_STORE " [%0], [%1], 16;" ::"l"(out), "r"(to));              // early: copies store
   pdl_wait();
 }
 

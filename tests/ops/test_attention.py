@@ -9,7 +9,7 @@ import rtkernels as rk
 from rtkernels.runtime import memory
 from rtkernels.runtime.device import get_device
 from tests.ops.attention_cases import Case
-from tests.support import late_copy
+from tests.support import late_copy, torch_capture
 
 gpu = pytest.mark.gpu
 
@@ -192,7 +192,7 @@ def test_capture_under_torch(random_case):
     *tensors, tree = (array if isinstance(array, rk.Tree) else torch.from_dlpack(array) for array in case.on_device())
     workspace, graph = rk.Workspace(), torch.cuda.CUDAGraph()
     o = torch.from_dlpack(case.attend(*tensors, tree, workspace=workspace))
-    with torch.cuda.graph(graph):
+    with torch_capture(torch, graph):
         o.fill_(np.nan)
         for missing in (None, rk.Workspace()):
             with pytest.raises(ValueError, match=r"needs.* workspace="):

@@ -6,7 +6,7 @@ import pytest
 import rtkernels as rk
 from rtkernels.runtime.submit import submit
 from tests.ops.logits_cases import DTYPES, host, normal
-from tests.support import late_copy
+from tests.support import late_copy, torch_capture
 
 pytestmark = pytest.mark.gpu
 
@@ -75,7 +75,7 @@ def test_capture_under_torch(name):
     tensors = [torch.zeros_like(tensor) for tensor in real]
     out = call(*tensors, workspace=workspace)
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    with torch_capture(torch, graph):
         if workspace.nbytes:
             with pytest.raises(ValueError, match="needs workspace="):
                 call(*tensors, out=out)

@@ -18,7 +18,7 @@ from tests.ops.paged import (
     token_bytes,
     tree_of,
 )
-from tests.support import late_copy
+from tests.support import late_copy, torch_capture
 
 LAYOUTS = ["rows", "rows", "index_fp8"]
 DEPTHS = np.array([[0, 1, 1, 2, 2, 3]] * 3, np.int32)
@@ -70,7 +70,7 @@ def test_torchs_graph_follows_the_lengths(cuda):
     if not torch.cuda.is_available():
         pytest.skip("this torch has no CUDA")
     step, graph = Step(lambda array: torch.from_dlpack(rk.to_device(array)).clone()), torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    with torch_capture(torch, graph):
         step()
     for _ in range(5):
         graph.replay()

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import rtkernels as rk
-from tests.support import DRAFTS, KERNELS, assert_same, late_copy
+from tests.support import DRAFTS, KERNELS, assert_same, late_copy, torch_capture
 
 pytestmark = pytest.mark.gpu
 LOG_PROBS, TOKEN_IDS = DRAFTS["log_probs"][6:10], DRAFTS["token_ids"][6:10]
@@ -116,7 +116,7 @@ def test_capture_under_torch(torch):
     tree, accepted = rk.Tree.empty(4, 64), rk.Accepted.empty(4, 15)
     garbage = [rk.empty(9).fill(0, torch.cuda.current_stream()), rk.Stream()]
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    with torch_capture(torch, graph):
         del garbage
         gc.collect()
         with pytest.raises(ValueError, match="needs out="):
