@@ -7,8 +7,10 @@ we allocate, create a stream or event, or finish a wait.
 
 import contextlib
 import os
+import sys
 from collections import deque
 from collections.abc import Callable
+from typing import TypeVar
 
 from rtkernels.runtime.device import Device
 from rtkernels.runtime.driver import call, relaxed_capture_mode
@@ -16,8 +18,21 @@ from rtkernels.runtime.driver import call, relaxed_capture_mode
 Release = Callable[[], bool]
 """Returns False if it is too early, and is then tried again."""
 
+_Self = TypeVar("_Self")
+
 _queue: deque[tuple[Device, Release]] = deque()
 os.register_at_fork(after_in_child=_queue.clear)
+
+
+def finalizer(method: Callable[[_Self], None]) -> Callable[[_Self], None]:
+    """For `__del__`. It is skipped at exit, when modules' names may be gone and the driver frees everything anyway."""
+    exiting = sys.is_finalizing
+
+    def unless_exiting(self: _Self) -> None:
+        if not exiting():
+            method(self)
+
+    return unless_exiting
 
 
 def defer(device: Device, release: Release) -> None:

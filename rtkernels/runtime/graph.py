@@ -35,6 +35,7 @@ class Graph:
         with relaxed_capture_mode():
             self._work.args = (call(cu.cuGraphInstantiate, self._raw, 0),)
 
+    @cleanup.finalizer
     def __del__(self) -> None:
         if self._work.args:
             cleanup.defer_call(self._stream._device, cu.cuGraphExecDestroy, *self._work.args)

@@ -79,6 +79,7 @@ class Buffer:
                     if stream._idle():
                         self.streams.pop(stream, None)
 
+    @cleanup.finalizer
     def __del__(self) -> None:
         if self.owner is not None:
             cleanup.defer(self.device, _Return(self.owner, list(self.streams)))
@@ -187,6 +188,7 @@ class Pinned:
         self.device, self.size, self.ptr = device, size, ptr
         self.bytes: NDArray[np.uint8] = np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(ptr))
 
+    @cleanup.finalizer
     def __del__(self) -> None:
         if hasattr(self, "ptr"):
             spare = _spare_pinned(self.device)

@@ -81,6 +81,7 @@ class Event:
             observer.recorded(self, stream)
         return self
 
+    @cleanup.finalizer
     def __del__(self) -> None:
         if self._device is not None:
             cleanup.defer_call(self._device, cu.cuEventDestroy, self._raw)
@@ -89,6 +90,7 @@ class Event:
 class _LastUse(Event):
     """Stands for a stream that may be gone. Finalizers in its garbage cycle may still use it, so it ends as done."""
 
+    @cleanup.finalizer
     def __del__(self) -> None:
         if self._device is not None:
             cleanup.defer(self._device, self._destroy)
@@ -159,6 +161,7 @@ class Stream:
     def __repr__(self) -> str:
         return f"<Stream {self.handle:#x} on {self._device}>"
 
+    @cleanup.finalizer
     def __del__(self) -> None:
         if self._owned:
             cleanup.defer(self._device, self._destroy)

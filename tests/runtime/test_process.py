@@ -23,6 +23,26 @@ def test_the_pdl_setting(value, printed):
     assert printed in result.stdout + result.stderr
 
 
+def test_objects_that_outlive_our_modules_end_quietly(cuda, tmp_path):
+    """At exit Python empties the modules that something still holds, as JAX does, and may take ours first."""
+    code = f"""
+import ctypes, pathlib, sys, pytest, rtkernels as rk
+from tests.conftest import Driver, why_not
+if why_not():
+    Driver(pathlib.Path({str(tmp_path)!r})).install(pytest.MonkeyPatch())
+from rtkernels.runtime import device, memory
+stream = rk.Stream()
+objects = [rk.to_device([1]), rk.Event().record(stream), memory.Pinned(device.get_device(), 1)]
+if not why_not():
+    with rk.capture() as captured:
+        objects[0].fill(2)
+for module in list(sys.modules.values()):
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(module))
+"""
+    result = python("-c", code)
+    assert (result.stderr, result.returncode) == ("", 0)
+
+
 @pytest.mark.gpu
 def test_a_forked_child_is_told_to_spawn():
     code = """
