@@ -32,7 +32,7 @@ if why_not():
     Driver(pathlib.Path({str(tmp_path)!r})).install(pytest.MonkeyPatch())
 from rtkernels.runtime import device, memory
 stream = rk.Stream()
-objects = [rk.to_device([1]), rk.Event().record(stream), memory.Pinned(device.get_device(), 1)]
+objects = [rk.to_device([1], "int32"), rk.Event().record(stream), memory.Pinned(device.get_device(), 1)]
 if not why_not():
     with rk.capture() as captured:
         objects[0].fill(2)
