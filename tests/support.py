@@ -68,5 +68,5 @@ def late_copy(source, target, stream=None, ms=30):
 
 
 def torch_capture(torch, graph):
-    """Any unsafe call by this thread still spoils it. By default, so would the polling thread that JAX starts."""
-    return torch.cuda.graph(graph, capture_error_mode="thread_local")
+    """In torch's default mode, unless JAX is loaded: its polling thread would spoil the capture."""
+    return torch.cuda.graph(graph, capture_error_mode="thread_local" if "jax" in sys.modules else "global")
