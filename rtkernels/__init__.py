@@ -1,6 +1,7 @@
 """The GPU half of tree speculative decoding. Importing it starts no CUDA and writes no file."""
 
 from rtkernels import debug, formats
+from rtkernels.dispatch.workspace import Workspace
 from rtkernels.errors import (
     CaptureError,
     CompileError,
@@ -13,22 +14,21 @@ from rtkernels.errors import (
     RtkernelsWarning,
     WaitTimeoutError,
 )
-from rtkernels.ops.accept_tree import accept_tree
-from rtkernels.ops.build_tree import build_tree
-from rtkernels.ops.build_tree_from_logits import build_tree_from_logits
-from rtkernels.ops.compact_kv import compact_kv
-from rtkernels.ops.plan_attention import AttentionPlan, plan_attention
+from rtkernels.ops.attention.plan_attention import AttentionPlan, plan_attention
+from rtkernels.ops.attention.tree_attention import tree_attention
+from rtkernels.ops.attention.tree_mla_attention import tree_mla_attention
+from rtkernels.ops.kv.compact_kv import compact_kv
+from rtkernels.ops.kv.store_index_k import store_index_k
+from rtkernels.ops.kv.store_kv import store_kv
+from rtkernels.ops.kv.store_mla_kv import store_mla_kv
+from rtkernels.ops.kv.tree_slots import tree_slots
+from rtkernels.ops.logits.sample_tokens import sample_tokens
+from rtkernels.ops.logits.topk_log_probs import topk_log_probs
 from rtkernels.ops.results import Accepted, Tree
-from rtkernels.ops.sample_tokens import sample_tokens
-from rtkernels.ops.store_index_k import store_index_k
-from rtkernels.ops.store_kv import store_kv
-from rtkernels.ops.store_mla_kv import store_mla_kv
-from rtkernels.ops.topk_log_probs import topk_log_probs
-from rtkernels.ops.tree_attention import tree_attention
-from rtkernels.ops.tree_from_parents import tree_from_parents
-from rtkernels.ops.tree_mla_attention import tree_mla_attention
-from rtkernels.ops.tree_slots import tree_slots
-from rtkernels.ops.workspace import Workspace
+from rtkernels.ops.tree.accept_tree import accept_tree
+from rtkernels.ops.tree.build_tree import build_tree
+from rtkernels.ops.tree.build_tree_from_logits import build_tree_from_logits
+from rtkernels.ops.tree.tree_from_parents import tree_from_parents
 from rtkernels.runtime.array import DeviceArray, empty, to_device
 from rtkernels.runtime.graph import Graph, capture
 from rtkernels.runtime.kernel import Kernel, PreparedLaunch

@@ -58,23 +58,24 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def isolated_settings(tmp_path_factory):
+def isolated_settings(pytestconfig):
+    """Compiled kernels are named by their contents, so pytest's cache keeps them from run to run."""
     with pytest.MonkeyPatch.context() as patch:
         for name in [name for name in os.environ if name.startswith("RTKERNELS_")]:
             patch.delenv(name)
-        patch.setenv("RTKERNELS_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("RTKERNELS_CACHE_DIR", str(pytestconfig.cache.mkdir("kernels")))
         patch.setenv("RTKERNELS_PREBUILT_DIRS", "")
         patch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
         yield
 
 
 @pytest.fixture(scope="session")
-def cuda(tmp_path_factory):
+def cuda(pytestconfig):
     if why_not():
         if not shutil.which("g++"):
             pytest.skip(f"{why_not()}, and the emulator needs g++")
         # Never undone: the package keeps its devices and streams for the life of the process.
-        Driver(tmp_path_factory.mktemp("emulator")).install(pytest.MonkeyPatch())
+        Driver(pytestconfig.cache.mkdir("emulator")).install(pytest.MonkeyPatch())
     return "cuda"
 
 

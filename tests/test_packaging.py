@@ -1,7 +1,7 @@
 import json
 import shutil
 
-from rtkernels.ops.variants import variants_for
+from rtkernels.dispatch.registry import variants_for
 from tests.support import ROOT, python
 
 

@@ -5,7 +5,7 @@
 #include "outputs.cuh"
 #include "tiles.cuh"
 
-namespace rtkernels {
+namespace rtkernels::attention {
 
 template <class T>
 struct GqaInputs : Inputs<Grouped, T> {
@@ -78,4 +78,4 @@ struct GqaRows {
   }
 };
 
-}  // namespace rtkernels
+}  // namespace rtkernels::attention

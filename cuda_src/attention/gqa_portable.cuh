@@ -14,7 +14,7 @@
 
 #include "gqa.cuh"
 
-namespace rtkernels {
+namespace rtkernels::attention {
 
 template <class T, int kWidth>
 struct PortableGqa {
@@ -139,4 +139,4 @@ __global__ void __launch_bounds__(PortableGqa<T, kWidth>::kThreads, 1)
   while (block.walk.advance(batch)) block.attend(batch, in, out);
 }
 
-}  // namespace rtkernels
+}  // namespace rtkernels::attention

@@ -10,7 +10,7 @@
 
 #include "outputs.cuh"
 
-namespace rtkernels {
+namespace rtkernels::attention {
 
 // A unit's pieces: the one that opens it, in part `first - 1`, then one in each part from `first` to `end - 1`.
 struct Pieces {
@@ -135,4 +135,4 @@ __global__ void __launch_bounds__(kThreads, kBlocksACut)
   }
 }
 
-}  // namespace rtkernels
+}  // namespace rtkernels::attention

@@ -16,7 +16,7 @@
 #include "outputs.cuh"
 #include "tiles.cuh"
 
-namespace rtkernels {
+namespace rtkernels::attention {
 
 template <class T>
 struct PortableMla {
@@ -174,4 +174,4 @@ __global__ void __launch_bounds__(PortableMla<T>::kThreads, 1)
   while (block.walk.advance(batch)) block.attend(batch, in, out);
 }
 
-}  // namespace rtkernels
+}  // namespace rtkernels::attention

@@ -4,7 +4,7 @@
 #include "schedule.cuh"
 #include "softmax.cuh"
 
-namespace rtkernels {
+namespace rtkernels::attention {
 
 constexpr int kSpan = 256;  // the most columns that one warp holds
 
@@ -100,4 +100,4 @@ struct Outputs {
   }
 };
 
-}  // namespace rtkernels
+}  // namespace rtkernels::attention

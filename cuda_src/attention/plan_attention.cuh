@@ -9,7 +9,7 @@
 
 #include "schedule.cuh"
 
-namespace rtkernels {
+namespace rtkernels::attention {
 
 template <class Tiling>
 __global__ void __launch_bounds__(kWarp) plan_attention(const __grid_constant__ Batch<Tiling> batch, Array<Cut> cuts) {
@@ -19,4 +19,4 @@ __global__ void __launch_bounds__(kWarp) plan_attention(const __grid_constant__ 
   if (lane_id() == 0) cuts.data[blockIdx.x] = cut;
 }
 
-}  // namespace rtkernels
+}  // namespace rtkernels::attention

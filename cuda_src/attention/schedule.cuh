@@ -11,7 +11,7 @@
 #include "../common/warp.cuh"
 #include "tilings.cuh"
 
-namespace rtkernels {
+namespace rtkernels::attention {
 
 // What decides the cuts.
 template <class Tiling>
@@ -232,4 +232,4 @@ struct SharedWalk : Part {
   }
 };
 
-}  // namespace rtkernels
+}  // namespace rtkernels::attention

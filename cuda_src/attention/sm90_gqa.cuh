@@ -15,7 +15,7 @@
 #include "../common/sm90.cuh"
 #include "gqa.cuh"
 
-namespace rtkernels {
+namespace rtkernels::attention {
 
 constexpr int kLeastTmaShift = 4;  // pages under 16 tokens are gathered faster than TMA takes their boxes
 
@@ -220,4 +220,4 @@ __global__ void __launch_bounds__(HopperGqa<T, kWidth>::kThreads, 1)
   }
 }
 
-}  // namespace rtkernels
+}  // namespace rtkernels::attention

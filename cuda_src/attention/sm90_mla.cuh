@@ -19,7 +19,7 @@
 #include "outputs.cuh"
 #include "tiles.cuh"
 
-namespace rtkernels {
+namespace rtkernels::attention {
 
 template <class T>
 struct HopperMla {
@@ -247,4 +247,4 @@ __global__ void __launch_bounds__(HopperMla<T>::kThreads, 1)
   }
 }
 
-}  // namespace rtkernels
+}  // namespace rtkernels::attention

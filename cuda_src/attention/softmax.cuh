@@ -7,7 +7,7 @@
 #include "../common/floats.cuh"
 #include "../common/warp.cuh"
 
-namespace rtkernels {
+namespace rtkernels::attention {
 
 template <class Tiling>
 using Scores = float[Tiling::kTokens / 2];
@@ -112,4 +112,4 @@ __device__ void rescale_rows(float (&sum)[kCount], const float (&rescale)[2]) {
   for (int i = 0; i < kCount; ++i) sum[i] *= rescale[i / 2 % 2];
 }
 
-}  // namespace rtkernels
+}  // namespace rtkernels::attention

@@ -4,7 +4,7 @@
 #include "../common/mma.cuh"
 #include "schedule.cuh"
 
-namespace rtkernels {
+namespace rtkernels::attention {
 
 // kTokens rows of kWidth 16-bit values, in the layout that TMA writes and wgmma reads, and that ldmatrix reads without
 // bank conflicts. A *group* of 8 rows by a *chunk* of 64 columns takes 1 KiB, each row's eight 16-byte pieces XORed
@@ -83,4 +83,4 @@ struct Inputs {
   }
 };
 
-}  // namespace rtkernels
+}  // namespace rtkernels::attention

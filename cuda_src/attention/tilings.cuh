@@ -6,7 +6,7 @@
 //   kLeastSlack     a cut this near a unit's end always moves there
 #pragma once
 
-namespace rtkernels {
+namespace rtkernels::attention {
 
 // MLA: one KV head, so wide that a block has room for few rows and few tokens.
 struct Latent {
@@ -31,4 +31,4 @@ struct Grouped {
   };
 };
 
-}  // namespace rtkernels
+}  // namespace rtkernels::attention

@@ -6,7 +6,7 @@
 #include "../common/floats.cuh"
 #include "../common/warp.cuh"
 
-namespace rtkernels {
+namespace rtkernels::debug {
 
 enum class Kind : int { kSigned, kUnsigned, kFloat64, kFloat32, kFloat16, kBfloat16, kE4m3, kE5m2 };
 
@@ -53,4 +53,4 @@ struct Elements {
   }
 };
 
-}  // namespace rtkernels
+}  // namespace rtkernels::debug

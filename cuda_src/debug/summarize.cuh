@@ -3,7 +3,7 @@
 
 #include "elements.cuh"
 
-namespace rtkernels {
+namespace rtkernels::debug {
 
 struct Summary {
   double mean;  // the finite values' sum, over the count of all
@@ -45,4 +45,4 @@ __global__ void summarize(const __grid_constant__ Elements array, Summary* summa
   if (lane_id() == 0) summaries[blockIdx.x * (blockDim.x / kWarp) + warp_id()] = mine;
 }
 
-}  // namespace rtkernels
+}  // namespace rtkernels::debug

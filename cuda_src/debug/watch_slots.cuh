@@ -3,7 +3,7 @@
 
 #include "elements.cuh"
 
-namespace rtkernels {
+namespace rtkernels::debug {
 
 // A slot is one or two runs of bytes: a row, or an fp8 key and its scale.
 struct Slots {
@@ -50,4 +50,4 @@ __global__ void expect_slots(const __grid_constant__ Elements expected, u8* mark
   });
 }
 
-}  // namespace rtkernels
+}  // namespace rtkernels::debug

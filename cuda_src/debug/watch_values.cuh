@@ -7,7 +7,7 @@
 
 #include "elements.cuh"
 
-namespace rtkernels {
+namespace rtkernels::debug {
 
 // All ones when new. Row 0 of the table counts the findings instead, down from all ones.
 struct Note {
@@ -85,4 +85,4 @@ __global__ void close_note(Note* table, int row) {
   note.seen_before = note.seen_after = kNone;
 }
 
-}  // namespace rtkernels
+}  // namespace rtkernels::debug

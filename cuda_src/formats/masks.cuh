@@ -8,7 +8,7 @@
 
 #include "../common/warp.cuh"
 
-namespace rtkernels {
+namespace rtkernels::formats {
 
 // `prefix` columns that every node sees, then one for each node.
 template <class T>
@@ -30,4 +30,4 @@ __global__ void expand_mask(Array<const u32> mask, Array<T> out, bool head_axis,
   write_mask_row<T>(row, prefix, mask.at(request, node), gridDim.x, seen, hidden);
 }
 
-}  // namespace rtkernels
+}  // namespace rtkernels::formats

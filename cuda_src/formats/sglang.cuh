@@ -5,7 +5,7 @@
 
 #include "masks.cuh"
 
-namespace rtkernels {
+namespace rtkernels::formats {
 
 struct SglangTree {
   Array<i64> positions, retrieve_index, retrieve_next_token, retrieve_next_sibling;
@@ -58,4 +58,4 @@ __global__ void accepted_to_sglang(Indices counts, Indices path, Indices tokens,
   if (threadIdx.x == 0) *out.accept_token_num.at(request) = count - 1;
 }
 
-}  // namespace rtkernels
+}  // namespace rtkernels::formats

@@ -18,7 +18,7 @@
 
 #include "pages.cuh"
 
-namespace rtkernels {
+namespace rtkernels::kv {
 
 constexpr int kMaxPath = 65;
 
@@ -125,4 +125,4 @@ __global__ void __launch_bounds__(kThreads)
   if (request < batch) new_lens.store(request, 0, new_length(prefix_len[0], clamp(accepted[0], 0, path_length)));
 }
 
-}  // namespace rtkernels
+}  // namespace rtkernels::kv

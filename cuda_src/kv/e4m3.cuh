@@ -3,7 +3,7 @@
 
 #include "../common/types.cuh"
 
-namespace rtkernels {
+namespace rtkernels::kv {
 
 struct e4m3 {
   static constexpr float kMax = 448;
@@ -32,4 +32,4 @@ struct e4m3 {
   }
 };
 
-}  // namespace rtkernels
+}  // namespace rtkernels::kv

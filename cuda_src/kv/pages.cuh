@@ -3,7 +3,7 @@
 
 #include "../common/types.cuh"
 
-namespace rtkernels {
+namespace rtkernels::kv {
 
 constexpr int kIntMax = 0x7fffffff;
 
@@ -73,4 +73,4 @@ struct IndexResult {
   }
 };
 
-}  // namespace rtkernels
+}  // namespace rtkernels::kv

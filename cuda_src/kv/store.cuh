@@ -5,7 +5,7 @@
 #include "../common/warp.cuh"
 #include "pages.cuh"
 
-namespace rtkernels {
+namespace rtkernels::kv {
 
 constexpr int kRopeWidth = 64;
 
@@ -174,4 +174,4 @@ struct Rotation {
   }
 };
 
-}  // namespace rtkernels
+}  // namespace rtkernels::kv

@@ -19,7 +19,7 @@
 #include "store.cuh"
 #include "streaming.cuh"
 
-namespace rtkernels {
+namespace rtkernels::kv {
 
 constexpr int kKeyWidth = 128;
 constexpr int kKeyTeam = kKeyWidth / kHeld;
@@ -170,4 +170,4 @@ __global__ void __launch_bounds__(kThreads, kResidentThreads / kThreads)
   }
 }
 
-}  // namespace rtkernels
+}  // namespace rtkernels::kv

@@ -12,7 +12,7 @@
 #include "pages.cuh"
 #include "streaming.cuh"
 
-namespace rtkernels {
+namespace rtkernels::kv {
 
 struct StoreKv {
   Array<const u16> k, v;
@@ -42,4 +42,4 @@ __global__ void __launch_bounds__(kThreads) store_kv(const __grid_constant__ Sto
   reinterpret_cast<uint4*>(args.v_cache.at(place.page, place.offset, head))[piece] = value;
 }
 
-}  // namespace rtkernels
+}  // namespace rtkernels::kv

@@ -11,7 +11,7 @@
 
 #include "store.cuh"
 
-namespace rtkernels {
+namespace rtkernels::kv {
 
 template <class X, class Stored, int kThreads>
 __global__ void __launch_bounds__(kThreads) store_mla_kv(const __grid_constant__ Store<X, Stored> args) {
@@ -47,4 +47,4 @@ __global__ void __launch_bounds__(kThreads) store_mla_kv(const __grid_constant__
   Packed<Stored, 2>::round(rope).store(row + kLatent, lane_id());
 }
 
-}  // namespace rtkernels
+}  // namespace rtkernels::kv

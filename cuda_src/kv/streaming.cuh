@@ -3,7 +3,7 @@
 
 #include "../common/types.cuh"
 
-namespace rtkernels {
+namespace rtkernels::kv {
 
 // The `index`th T of a row.
 template <class T>
@@ -42,4 +42,4 @@ __device__ inline void prefetch_to_l2(const void* address) {
 #endif
 }
 
-}  // namespace rtkernels
+}  // namespace rtkernels::kv

@@ -12,7 +12,7 @@
 
 #include "pages.cuh"
 
-namespace rtkernels {
+namespace rtkernels::kv {
 
 template <int kThreads>
 __global__ void __launch_bounds__(kThreads)
@@ -32,4 +32,4 @@ __global__ void __launch_bounds__(kThreads)
   slots.store(request, node, stored ? (place.page << table.page_bits) + place.offset : -1);
 }
 
-}  // namespace rtkernels
+}  // namespace rtkernels::kv

@@ -3,7 +3,7 @@
 
 #include "rows.cuh"
 
-namespace rtkernels {
+namespace rtkernels::logits {
 
 struct alignas(8) Winner {
   u32 key;  // of a float
@@ -81,4 +81,4 @@ struct RowEnds {
   __device__ Winner winner() const { return Winner::of(Format<T>::value(bits), token); }
 };
 
-}  // namespace rtkernels
+}  // namespace rtkernels::logits

@@ -3,7 +3,7 @@
 
 #include "../common/types.cuh"
 
-namespace rtkernels {
+namespace rtkernels::logits {
 
 // Philox4x32-10, from Salmon et al., "Parallel random numbers: as easy as 1, 2, 3" (SC 2011).
 __device__ inline uint4 philox(uint4 counter, uint2 key) {
@@ -29,4 +29,4 @@ __device__ inline float gumbel_base2(u32 word) {
   return -fast_log2(u < 0x1p-5f ? series : -fast_log2(1 - u));
 }
 
-}  // namespace rtkernels
+}  // namespace rtkernels::logits

@@ -4,7 +4,7 @@
 #include "../common/floats.cuh"
 #include "../common/types.cuh"
 
-namespace rtkernels {
+namespace rtkernels::logits {
 
 constexpr int kPack = 8;
 
@@ -125,4 +125,4 @@ __device__ void for_each_bit(u32 mask, Body body) {
   for (; mask != 0; mask &= mask - 1) body(__ffs(mask) - 1);
 }
 
-}  // namespace rtkernels
+}  // namespace rtkernels::logits

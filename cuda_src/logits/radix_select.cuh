@@ -4,7 +4,7 @@
 #include "../common/warp.cuh"
 #include "pack.cuh"
 
-namespace rtkernels {
+namespace rtkernels::logits {
 
 // Lives in shared memory, and serves once: clear(), a barrier, run().
 template <class T, int kThreads>
@@ -124,4 +124,4 @@ class RadixSelect {
   Cut narrowed;
 };
 
-}  // namespace rtkernels
+}  // namespace rtkernels::logits

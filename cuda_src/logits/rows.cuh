@@ -4,7 +4,7 @@
 #include "../common/warp.cuh"
 #include "pack.cuh"
 
-namespace rtkernels {
+namespace rtkernels::logits {
 
 // A tile is what one warp reads at once: kTileLoads packs a lane.
 constexpr int kTileLoads = 4;
@@ -92,4 +92,4 @@ struct Row {
   }
 };
 
-}  // namespace rtkernels
+}  // namespace rtkernels::logits

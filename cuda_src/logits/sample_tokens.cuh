@@ -14,7 +14,7 @@
 #include "argmax.cuh"
 #include "noise.cuh"
 
-namespace rtkernels {
+namespace rtkernels::logits {
 
 struct Positions {
   enum Kind : int { kRowIndex, kOneForAll, kOneEach };
@@ -90,4 +90,4 @@ __global__ void __launch_bounds__(kThreads) merge_tiles(Array<const Winner> winn
   if (lane_id() == 0) *token = winner.token;
 }
 
-}  // namespace rtkernels
+}  // namespace rtkernels::logits

@@ -18,7 +18,7 @@
 #include "softmax.cuh"
 #include "sort.cuh"
 
-namespace rtkernels {
+namespace rtkernels::logits {
 
 // The tokens of the best groups, as packs numbered in the order of the row.
 template <class T>
@@ -141,4 +141,4 @@ __global__ void __launch_bounds__(kThreads, 1024 / kThreads)
   });
 }
 
-}  // namespace rtkernels
+}  // namespace rtkernels::logits

@@ -12,7 +12,7 @@
 
 #include "argmax.cuh"
 
-namespace rtkernels {
+namespace rtkernels::logits {
 
 // Every warp of a cluster posts its winner to the first block's shared memory, where a barrier counts the bytes.
 template <int kWarps>
@@ -103,4 +103,4 @@ __global__ void __launch_bounds__(kThreads, 1024 / kThreads) __cluster_dims__(kB
   if (thread == 0) *token = winner.token;
 }
 
-}  // namespace rtkernels
+}  // namespace rtkernels::logits

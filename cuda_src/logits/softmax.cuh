@@ -3,7 +3,7 @@
 
 #include "rows.cuh"
 
-namespace rtkernels {
+namespace rtkernels::logits {
 
 constexpr float kLargestFloat = 0x1.fffffep127f;
 
@@ -58,4 +58,4 @@ struct Softmax {
   }
 };
 
-}  // namespace rtkernels
+}  // namespace rtkernels::logits

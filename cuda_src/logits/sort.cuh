@@ -4,7 +4,7 @@
 
 #include "../common/warp.cuh"
 
-namespace rtkernels {
+namespace rtkernels::logits {
 
 template <int kThreads, int kMost, int kRun, class Number>
 __device__ const Number* merge_runs(Number* from, Number* to, int count) {
@@ -43,4 +43,4 @@ __device__ const Number* sort_descending(Number* numbers, Number* spare, int cou
   return merge_runs<kThreads, kMost, kWarp>(spare, numbers, count);
 }
 
-}  // namespace rtkernels
+}  // namespace rtkernels::logits

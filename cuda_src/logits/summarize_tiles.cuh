@@ -13,7 +13,7 @@
 
 #include "softmax.cuh"
 
-namespace rtkernels {
+namespace rtkernels::logits {
 
 template <class T, int kThreads>
 __global__ void __launch_bounds__(kThreads)
@@ -54,4 +54,4 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
-}  // namespace rtkernels
+}  // namespace rtkernels::logits

@@ -14,7 +14,7 @@
 
 #include "tree.cuh"
 
-namespace rtkernels {
+namespace rtkernels::tree {
 
 struct Accepted {
   Array<int> counts, path, tokens, last_tokens;
@@ -95,4 +95,4 @@ __global__ void __launch_bounds__(kThreads, kAcceptBlocksAnSm)
   }
 }
 
-}  // namespace rtkernels
+}  // namespace rtkernels::tree

@@ -10,7 +10,7 @@
 
 #include "draft.cuh"
 
-namespace rtkernels {
+namespace rtkernels::tree {
 
 template <int kThreads, int kNodes>
 struct BestFirst {
@@ -87,4 +87,4 @@ struct BestFirst {
   }
 };
 
-}  // namespace rtkernels
+}  // namespace rtkernels::tree

@@ -17,7 +17,7 @@
 #include "cutoff_search.cuh"
 #include "warp_search.cuh"
 
-namespace rtkernels {
+namespace rtkernels::tree {
 
 // A search sees each position once, from the warp that checks it, and then runs and writes the tree.
 template <int kThreads, int kNodes, int kPool>
@@ -85,4 +85,4 @@ __global__ void __launch_bounds__(kThreads, 1)
   shared.search.run(draft, shared.budget, {writer, token_ids, shared.root_token});
 }
 
-}  // namespace rtkernels
+}  // namespace rtkernels::tree

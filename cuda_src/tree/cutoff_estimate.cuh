@@ -9,7 +9,7 @@
 
 #include "draft.cuh"
 
-namespace rtkernels {
+namespace rtkernels::tree {
 
 struct Estimate {
   float cutoff;
@@ -71,4 +71,4 @@ struct CutoffEstimator {
   __device__ static constexpr int run_start(int run) { return run < 2 ? run : (2 + run % 2) << (run / 2 - 1); }
 };
 
-}  // namespace rtkernels
+}  // namespace rtkernels::tree

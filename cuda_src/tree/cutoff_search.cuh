@@ -12,7 +12,7 @@
 
 #include "cutoff_estimate.cuh"
 
-namespace rtkernels {
+namespace rtkernels::tree {
 
 // A path's ranks in 64 bits that compare as the ranks do. Zero ranks are implied. A rank r > 0 at a level is written
 // level / 4 bits after the earlier ones as: a 1, two bits of 3 - level % 4, and r in Elias's gamma code with its unary
@@ -321,4 +321,4 @@ struct CutoffSearch {
   }
 };
 
-}  // namespace rtkernels
+}  // namespace rtkernels::tree

@@ -4,7 +4,7 @@
 
 #include "tree.cuh"
 
-namespace rtkernels {
+namespace rtkernels::tree {
 
 __device__ inline float cost_of(float log_prob) { return log_prob < 0 ? -log_prob : 0.0f; }
 
@@ -85,4 +85,4 @@ struct NodeWriter {
   }
 };
 
-}  // namespace rtkernels
+}  // namespace rtkernels::tree

@@ -3,7 +3,7 @@
 
 #include "../common/warp.cuh"
 
-namespace rtkernels {
+namespace rtkernels::tree {
 
 constexpr int kMaxDepth = 64;
 
@@ -146,4 +146,4 @@ struct TreeWriter {
   }
 };
 
-}  // namespace rtkernels
+}  // namespace rtkernels::tree

@@ -11,7 +11,7 @@
 
 #include "tree.cuh"
 
-namespace rtkernels {
+namespace rtkernels::tree {
 
 // The node's depth, or max_depth + 1 if it is deeper.
 template <int kNodes>
@@ -81,4 +81,4 @@ __global__ void __launch_bounds__(kThreads)
   writer.finish<kThreads>(links, size, shared.mask_tile);
 }
 
-}  // namespace rtkernels
+}  // namespace rtkernels::tree

@@ -6,7 +6,7 @@
 
 #include "draft.cuh"
 
-namespace rtkernels {
+namespace rtkernels::tree {
 
 template <int kThreads>
 struct WarpSearch {
@@ -96,4 +96,4 @@ struct WarpSearch {
   }
 };
 
-}  // namespace rtkernels
+}  // namespace rtkernels::tree

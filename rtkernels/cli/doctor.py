@@ -12,9 +12,9 @@ import pynvml
 
 from rtkernels import RtkernelsError, build_tree, settings
 from rtkernels.debug import toolkit
+from rtkernels.dispatch.registry import variants_for
 from rtkernels.errors import CompileError, NoDeviceError
 from rtkernels.jit import cache, nvrtc
-from rtkernels.ops.variants import variants_for
 from rtkernels.runtime import driver
 from rtkernels.runtime.device import get_device
 

@@ -12,10 +12,10 @@ from rtkernels.debug import sass
 from rtkernels.debug.lint import EarlyAccess, early_accesses
 from rtkernels.debug.source_lines import counted, show_stack
 from rtkernels.debug.toolkit import require_tool
+from rtkernels.dispatch.registry import ARCHITECTURES, variants_for
 from rtkernels.errors import CompileError
 from rtkernels.jit.program import Program
 from rtkernels.jit.reflection import demangle
-from rtkernels.ops.variants import ARCHITECTURES, variants_for
 
 
 @dataclass(frozen=True)

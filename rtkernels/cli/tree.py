@@ -13,8 +13,8 @@ from pathlib import Path
 import numpy as np
 
 from rtkernels import RtkernelsWarning, Tree, build_tree
-from rtkernels.ops.host import choose_device
-from rtkernels.ops.operation import Array, integer
+from rtkernels.dispatch.host import choose_device
+from rtkernels.dispatch.operation import Array, integer
 from rtkernels.ops.results import MAX_BUDGET, TREE_FIELDS
 
 _REQUIRED = ("log_probs", "token_ids")

@@ -9,12 +9,12 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 
 from rtkernels import settings
+from rtkernels.dispatch.operation import integer
+from rtkernels.dispatch.registry import ARCHITECTURES, variants_for
 from rtkernels.errors import CompileError, NoDeviceError
 from rtkernels.jit import cache, nvrtc
 from rtkernels.jit.binary import Binary
 from rtkernels.jit.program import Program
-from rtkernels.ops.operation import integer
-from rtkernels.ops.variants import ARCHITECTURES, variants_for
 from rtkernels.runtime import driver
 from rtkernels.runtime.device import architecture, get_device
 

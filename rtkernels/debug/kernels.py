@@ -4,7 +4,7 @@ import ctypes
 import struct
 from typing import Any
 
-from rtkernels.ops.variants import DEBUG_VARIANTS
+from rtkernels.dispatch.registry import DEBUG_VARIANTS
 from rtkernels.runtime.arguments import pack_value
 from rtkernels.runtime.launch import Launch
 from rtkernels.runtime.layout import Layout

@@ -1,1 +1,1 @@
-"""The operations. Each describes its arguments, results and launches; dispatch.py runs any of them anywhere."""
+"""The operations, in families that mirror cuda_src/. rtkernels.dispatch runs any of them anywhere."""

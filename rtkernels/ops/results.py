@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from rtkernels.ops.host import choose_device
-from rtkernels.ops.operation import BITS, FLOAT32, INT32, MAX_BATCH, Element, Shape, integer
+from rtkernels.dispatch.host import choose_device
+from rtkernels.dispatch.operation import BITS, FLOAT32, INT32, MAX_BATCH, ArraySpec, Shape, integer
 from rtkernels.runtime.array import DeviceArray, empty, is_device_array
 
 MAX_BUDGET = 2048
@@ -109,7 +109,7 @@ def as_tree(arrays: Sequence[Any], max_depth: int, out: Any) -> Tree:
     return out
 
 
-def in_order(out: Any, kind: str, fields: Mapping[str, Element]) -> tuple[Any, ...]:
+def in_order(out: Any, kind: str, fields: Mapping[str, ArraySpec]) -> tuple[Any, ...]:
     if not isinstance(out, tuple | list) or len(out) != len(fields):
         raise TypeError(f"out is a {type(out).__name__}; it should be a {kind}, or a tuple of {', '.join(fields)}")
     return tuple(out)
@@ -119,7 +119,7 @@ def _batch_shape(batch: int | None) -> Shape:
     return () if batch is None else (integer("batch", batch, 0, MAX_BATCH),)
 
 
-def _empty(fields: Mapping[str, Element], shapes: Sequence[Shape], device: Any) -> list[Any]:
+def _empty(fields: Mapping[str, ArraySpec], shapes: Sequence[Shape], device: Any) -> list[Any]:
     gpu = choose_device(device)
     kinds = zip(shapes, (element.dtypes[0] for element in fields.values()), strict=True)
     return [empty(shape, dtype, device=gpu) if gpu else np.empty(shape, dtype) for shape, dtype in kinds]

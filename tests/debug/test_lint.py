@@ -5,7 +5,7 @@ import pytest
 
 from rtkernels.cli import main
 from rtkernels.debug import toolkit
-from rtkernels.ops.variants import variants_for
+from rtkernels.dispatch.registry import variants_for
 from tests.debug.commands import BUGS, line_of, needs
 from tests.support import KERNELS, python
 

@@ -11,7 +11,7 @@ import numpy as np
 import rtkernels as rk
 from examples.decode import Decoder, graph_of
 from rtkernels import debug, formats
-from rtkernels.ops.variants import variants_for
+from rtkernels.dispatch.registry import variants_for
 from rtkernels.runtime.device import get_device
 from tests.ops.attention_cases import Case
 from tests.support import DRAFTS

@@ -3,11 +3,13 @@
 import ctypes
 import functools
 import itertools
+import os
 import subprocess
 import types
 from pathlib import Path
 
 import numpy as np
+import xxhash
 from cuda.bindings import driver as cu
 
 from rtkernels.jit.program import Program
@@ -16,6 +18,7 @@ from rtkernels.settings import CUDA_SRC
 Result = cu.CUresult
 OK = Result.CUDA_SUCCESS
 GUARD = 256
+HEADERS = xxhash.xxh3_64_hexdigest(b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.glob("*.h")))))
 ATTRIBUTES = {
     "COMPUTE_CAPABILITY_MAJOR": 9,
     "COMPUTE_CAPABILITY_MINOR": 0,
@@ -183,17 +186,24 @@ class Driver:
         return self.programs[cubin]
 
     def cuModuleGetFunction(self, program, symbol):
-        library = self.folder / f"{program.key('sm_90a')}.so"
+        library = self.folder / f"{program.key('sm_90a')}-{HEADERS}.so"
+        if not library.exists():
+            self._build(program, library)
+        run = ctypes.CDLL(str(library)).run
+        run.restype = ctypes.c_char_p
+        return [run, program.binary("sm_90a").parameters]
+
+    @staticmethod
+    def _build(program, library):
+        unfinished = library.with_suffix(f".{os.getpid()}.tmp")  # another worker may be building it too
         source = (
             f'#include "{Path(__file__).with_name("shim.h")}"\n#include "{program.path}"\n'
             f'extern "C" auto run(const unsigned* g, void** a) {{ return emulator::launch({program.entry}, g, a); }}'
         )
         flags = ["-std=c++20", "-O1", "-fno-strict-aliasing", "-fno-gnu-unique", "-shared", "-fPIC", "-w"]
         flags += [f"-idirafter{CUDA_SRC / 'include'}", *(o for o in program.options if o.startswith("-D"))]
-        subprocess.run(["g++", *flags, "-xc++", "-", "-o", library], input=source.encode(), check=True)
-        run = ctypes.CDLL(str(library)).run
-        run.restype = ctypes.c_char_p
-        return [run, program.binary("sm_90a").parameters]
+        subprocess.run(["g++", *flags, "-xc++", "-", "-o", unfinished], input=source.encode(), check=True)
+        unfinished.replace(library)
 
     def cuLaunchKernelEx(self, config, function, table, extra):
         run, parameters = function

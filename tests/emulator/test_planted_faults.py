@@ -5,8 +5,8 @@ import shutil
 
 import pytest
 
-from rtkernels.ops import dispatch
-from rtkernels.ops.tree_attention import TreeAttention
+from rtkernels.dispatch import run as dispatch
+from rtkernels.ops.attention.tree_attention import TreeAttention
 from rtkernels.settings import CUDA_SRC
 from tests.conftest import why_not
 from tests.ops.attention_cases import Case

@@ -5,6 +5,6 @@
 
 __global__ void to_e4m3(const float* values, unsigned* packed, unsigned char* rounded) {
   const int i = blockIdx.x * blockDim.x + threadIdx.x;
-  packed[i] = rtkernels::e4m3::pack(values + 4 * i);
-  for (int k = 4 * i; k < 4 * i + 4; ++k) rounded[k] = rtkernels::e4m3::round(values[k]);
+  packed[i] = rtkernels::kv::e4m3::pack(values + 4 * i);
+  for (int k = 4 * i; k < 4 * i + 4; ++k) rounded[k] = rtkernels::kv::e4m3::round(values[k]);
 }

@@ -1,6 +1,6 @@
 import pytest
 
-from rtkernels.ops import dispatch
+from rtkernels.dispatch import run as dispatch
 from rtkernels.runtime.device import get_device
 
 

@@ -5,8 +5,8 @@ import pytest
 
 from rtkernels.cli import main
 from rtkernels.debug.sass import disassemble
+from rtkernels.dispatch.registry import ARCHITECTURES, variants_for
 from rtkernels.jit import cache
-from rtkernels.ops.variants import ARCHITECTURES, variants_for
 from tests.support import python
 
 

@@ -1,0 +1,1 @@
+"""How any operation runs: its declaration, plans, host arrays, workspaces and the registry. It knows no operation."""

@@ -1,0 +1,210 @@
+"""Operations on host arrays: through mapped memory when small, through copies when large, or on the CPU."""
+
+import functools
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from rtkernels import settings
+from rtkernels.dispatch.convert import convert_all
+from rtkernels.dispatch.operation import Array, ArraySpec, Call, Operation
+from rtkernels.dispatch.plan import Checked, Plan, pack_offsets
+from rtkernels.errors import NoDeviceError, RtkernelsWarning
+from rtkernels.runtime.array import to_device
+from rtkernels.runtime.device import Device, current_device, get_device, parse_device
+from rtkernels.runtime.layout import CONSTANT, Layout, element_strides, layout_of
+from rtkernels.runtime.memory import Pinned
+from rtkernels.runtime.stream import Stream, hold_until_done, named_stream, resolve_stream
+from rtkernels.runtime.submit import Footprint
+
+_MAPPED_BYTES = 1 << 20
+"""Up to this size the kernel reads and writes host memory itself, which saves the latency of two copies."""
+
+_NOTHING = Footprint()
+_no_gpu = False
+
+
+def run(
+    operation: Operation,
+    inputs: Sequence[Any],
+    options: Any,
+    out: Sequence[Any] | None,
+    stream: Any,
+    device: Any,
+    run_on_device: Callable[..., Sequence[Any]],
+) -> Sequence[Array]:
+    arrays, kinds = inputs, _kinds(inputs)
+    if not _need_no_conversion(operation, kinds):
+        converted = zip(inputs, convert_all(operation, inputs), operation.inputs.values(), strict=True)
+        arrays = [given if element.per_request and type(given) is int else array for given, array, element in converted]
+        kinds = _kinds(arrays)
+    if out is not None:
+        _check_out(operation, options, kinds, out)
+    gpu = choose_device(device, stream)
+    if gpu is None:
+        results = _run_reference(
+            operation, convert_all(operation, arrays), options, _checked(operation, options, kinds)
+        )
+    else:
+        on = resolve_stream(stream, gpu)
+        mapped = _mapped(operation, options, kinds, gpu)
+        if operation.status_output is None:
+            operation.check_values(convert_all(operation, arrays), options)
+        if on.handle != 0:
+            on._refuse_if_capturing(f"{operation.name} on host arrays")
+        if mapped is not None:
+            results = mapped.run(arrays, on)
+        else:
+            copies: tuple[Any, ...] = tuple(
+                array if type(array) is int else to_device(array, device=gpu) for array in arrays
+            )
+            results = [result.numpy() for result in run_on_device(operation, copies, options, None, on, None)]
+            for array, copy, element in zip(arrays, copies, operation.inputs.values(), strict=True):
+                if element.written:
+                    array[...] = copy.numpy()
+        if operation.status_output is not None and any(results[operation.status_output].tobytes()):
+            operation.check_values(convert_all(operation, arrays), options)
+    if out is None:
+        return results
+    for target, result in zip(out, results, strict=True):
+        target[...] = result.view(target.dtype) if result.itemsize == target.itemsize else result
+    return out
+
+
+def choose_device(device: Any = None, stream: Any = None) -> Device | None:
+    """The GPU for host arrays, or None for the CPU."""
+    global _no_gpu
+    name = "device"
+    if device is None:
+        name, device = "RTKERNELS_DEVICE", settings.default_device()
+    kind, ordinal = ("cuda", None) if device is None else parse_device(device, name)
+    if kind == "cpu" or (device is None and _no_gpu):
+        return None
+    try:
+        if (ordinal is None or name != "device") and (named := named_stream(stream, None)):
+            return named._device
+        return current_device() if ordinal is None else get_device(ordinal)
+    except NoDeviceError as error:
+        if device is not None:
+            raise
+        _no_gpu = True
+        message = f"{error}, so rtkernels runs its NumPy reference on the CPU. "
+        message += "If you mean that, say so with device='cpu' or RTKERNELS_DEVICE=cpu."
+        warnings.warn(message, RtkernelsWarning, stacklevel=5)
+        return None
+
+
+Kinds = tuple[Any, ...]
+"""For each input, its shape and type if it is a NumPy array, and else its class."""
+
+
+def _kinds(arrays: Sequence[Any]) -> Kinds:
+    return tuple([(array.shape, array.dtype) if type(array) is np.ndarray else type(array) for array in arrays])
+
+
+@functools.lru_cache(maxsize=256)
+def _need_no_conversion(operation: Operation, kinds: Kinds) -> bool:
+    return all(
+        element.per_request
+        if kind is int
+        else type(kind) is tuple and kind[1] == element.dtypes[0] and not element.written
+        for kind, element in zip(kinds, operation.inputs.values(), strict=True)
+    )
+
+
+def _layouts(kinds: Kinds) -> list[Layout]:
+    return [CONSTANT if kind is int else layout_of(kind[0], None, kind[1], -1) for kind in kinds]
+
+
+@functools.lru_cache(maxsize=256)
+def _checked(operation: Operation, options: Any, kinds: Kinds) -> Checked:
+    return Checked(operation, options, _layouts(kinds), -1)
+
+
+def _check_out(operation: Operation, options: Any, kinds: Kinds, out: Sequence[Any]) -> None:
+    layouts = _layouts(kinds)
+    for name, array in zip(operation.outputs, out, strict=True):
+        if not isinstance(array, np.ndarray):
+            raise TypeError(f"out.{name} is a {type(array).__name__}; for host inputs it should be a NumPy array")
+        strides = element_strides(array.strides, array.dtype)
+        layouts.append(layout_of(array.shape, strides, array.dtype, -1, not array.flags.writeable))
+    Checked(operation, options, layouts, -1)
+
+
+def _run_reference(operation: Operation, arrays: Sequence[Array], options: Any, checked: Checked) -> list[Array]:
+    operation.check_values(arrays, options)
+    call = checked.call
+    batched = [
+        _with_batch_axis(array, element, call) for array, element in zip(arrays, operation.inputs.values(), strict=True)
+    ]
+    results = operation.reference(batched, options)
+    return [result.reshape(layout.shape) for result, layout in zip(results, checked.outputs, strict=True)]
+
+
+def _with_batch_axis(array: Array, element: ArraySpec, call: Call) -> Array:
+    if element.per_request and array.ndim <= 1:
+        return np.broadcast_to(array, call.batch)
+    return array[None] if element.batched and not call.batch_shape else array
+
+
+class _Mapped:
+    """A plan, and pinned blocks laid out for it: the inputs, then the outputs."""
+
+    def __init__(self, plan: Plan, inputs: Sequence[Layout]) -> None:
+        self.plan, self.inputs = plan, inputs
+        self.offsets, self.nbytes = pack_offsets([*inputs, *plan.outputs])
+        # The results are the fields of one record, so that one copy takes them all.
+        self.record = np.dtype(
+            {
+                "names": [str(index) for index in range(len(plan.outputs))],
+                "formats": [(layout.dtype, layout.shape) for layout in plan.outputs],
+                "offsets": plan.output_offsets,
+                "itemsize": plan.output_bytes,
+            }
+        )
+        self.fields = self.record.names or ()
+        self.idle: list[tuple[Pinned, list[Array], Array, list[int]]] = []
+
+    def run(self, arrays: Sequence[Any], stream: Stream) -> list[Array]:
+        try:
+            block = self.idle.pop()
+        except IndexError:
+            block = self._new_block()
+        _, slots, output_bytes, pointers = block
+        for index, array in enumerate(arrays):
+            if type(array) is int:
+                pointers[index] = array
+            else:
+                slots[index][...] = array
+        try:
+            self.plan.run(pointers, _NOTHING, stream)
+            result_bytes = np.empty_like(output_bytes)  # all that can be is done while the GPU works
+            record = np.ndarray((), self.record, result_bytes)
+            results = [record[field] for field in self.fields]
+            stream._drain()
+        except KeyboardInterrupt:
+            hold_until_done(stream, block)
+            raise
+        result_bytes[...] = output_bytes
+        self.idle.append(block)
+        return results
+
+    def _new_block(self) -> tuple[Pinned, list[Array], Array, list[int]]:
+        pinned = Pinned(self.plan.device, self.nbytes)
+        slots: list[Array] = [
+            np.ndarray(layout.shape, layout.dtype, pinned.bytes, offset)
+            for layout, offset in zip(self.inputs, self.offsets, strict=False)
+        ]
+        outputs = pinned.bytes[self.offsets[len(slots)] : self.nbytes]
+        return pinned, slots, outputs, [pinned.ptr + offset for offset in self.offsets]
+
+
+@functools.lru_cache(maxsize=64)
+def _mapped(operation: Operation, options: Any, kinds: Kinds, device: Device) -> _Mapped | None:
+    layouts = _layouts(kinds)
+    plan = Plan(operation, options, layouts, device)
+    small = 0 < plan.output_bytes <= _MAPPED_BYTES - sum(layout.nbytes for layout in layouts)
+    simple = not plan.scratch_bytes and not any(element.written for element in operation.inputs.values())
+    return _Mapped(plan, layouts) if small and simple else None

@@ -1,0 +1,197 @@
+"""What an operation says about itself. It holds no address and launches nothing."""
+
+import functools
+import operator
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rtkernels import settings
+from rtkernels.runtime.device import Device
+from rtkernels.runtime.kernel import Kernel
+from rtkernels.runtime.layout import Layout, layout_of
+
+MAX_BATCH = 65535
+
+Array = NDArray[Any]
+Shape = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class ArraySpec:
+    """What an operation accepts as one of its arrays."""
+
+    dtypes: tuple[str, ...]
+    """Host integers are converted to the first. Host floats of another type become float32, if that is listed."""
+    per_request: bool = False
+    """Whether one Python integer may stand for the whole array."""
+    batched: bool = True
+    """False for what requests share, such as a cache: it keeps its shape in a call with no batch axis."""
+    written: bool = False
+    """For an input that is updated in place."""
+    alignment: int = 1
+    """In bytes, of the first element and of every row."""
+
+
+FLOAT32 = ArraySpec(("float32",))
+INT32 = ArraySpec(("int32",))
+BITS = ArraySpec(("uint32", "int32"))
+INDEX = ArraySpec(("int32", "int64"))
+COUNT = ArraySpec(("int32", "int64"), per_request=True)
+
+
+@dataclass(frozen=True)
+class Variant:
+    """One compiled kernel. Sizes are arguments or fall into a few buckets, so all variants can be listed."""
+
+    file: str
+    entry: str
+    threads: int
+    shared_bytes: int = 0
+    only_arch: str | None = None
+
+    @functools.cached_property
+    def kernel(self) -> Kernel:
+        return Kernel(settings.CUDA_SRC / self.file, f"rtkernels::{Path(self.file).parent.name}::{self.entry}")
+
+
+@dataclass(frozen=True)
+class Operand:
+    """An argument or a result, as a step sees it. Passed to a kernel it becomes an Array or an Indices."""
+
+    name: str
+    index: int
+    layout: Layout
+    element: ArraySpec
+
+    @property
+    def shape(self) -> Shape:
+        return self.layout.shape
+
+    def expect(self, shape: Shape, why: str) -> None:
+        if self.shape != shape:
+            raise ValueError(f"{self.name} has shape {list(self.shape)}; it should be {list(shape)}, {why}")
+
+    def expect_dense_rows(self) -> None:
+        if not self.layout.dense_rows:
+            raise ValueError(
+                f"{self.name} has strides {self.layout.strides} (in elements), but its last axis should be dense. "
+                "Pass a contiguous copy, such as tensor.contiguous()"
+            )
+
+
+class Call:
+    """The operands of one call. Each input is an attribute; "tree.sizes" is `sizes`."""
+
+    def __init__(self) -> None:
+        self.batch_shape: Shape = ()
+        """(B,), or () where the arrays have no batch axis."""
+        self.inputs: tuple[Operand, ...] = ()
+        self.outputs: tuple[Operand, ...] = ()
+        self.scratches: tuple[Operand, ...] = ()
+
+    def __getattr__(self, name: str) -> Operand:
+        raise AttributeError(name)
+
+    @property
+    def batch(self) -> int:
+        return self.batch_shape[0] if self.batch_shape else 1
+
+    def split_batch(self, operand: Operand, axes: str) -> Shape:
+        """Take the batch from `operand`, which is [B, *axes] or just [*axes], and return the other lengths."""
+        rank = len(axes.split(","))
+        if len(operand.shape) not in (rank, rank + 1):
+            raise ValueError(f"{operand.name} has shape {list(operand.shape)}; it should be [B, {axes}] or [{axes}]")
+        self.batch_shape = operand.shape[:-rank]
+        if self.batch > MAX_BATCH:
+            raise ValueError(f"{operand.name} holds a batch of {self.batch}; it should be at most {MAX_BATCH}")
+        return operand.shape[-rank:]
+
+    def scratch(self, shape: Shape, dtype: str) -> Operand:
+        """Part of the workspace, for `steps` to use. It holds garbage."""
+        index = len(self.inputs) + len(self.outputs) + len(self.scratches)
+        layout = layout_of(shape, None, np.dtype(dtype), -1)
+        self.scratches += (Operand("workspace", index, layout, ArraySpec((dtype,), batched=False)),)
+        return self.scratches[-1]
+
+    def expect_per_request(self, *operands: Operand) -> None:
+        for operand in operands:
+            if operand.shape != ():
+                operand.expect((self.batch,), "one value a request")
+
+
+@dataclass(frozen=True)
+class TensorMap:
+    """A step's argument that becomes a TMA descriptor of `operand`. runtime/tensor_map.py explains the fields."""
+
+    operand: Operand
+    shape: Shape
+    strides: Shape
+    box: Shape
+
+
+@dataclass(frozen=True)
+class Step:
+    """One launch. An argument is a number, an Operand, a TensorMap, or a struct: a tuple of Operands and bytes."""
+
+    variant: Variant
+    grid: int | tuple[int, ...]
+    args: Sequence[Any]
+    cluster: int | None = None
+
+
+class Operation:
+    """`options` below are the call's arguments that aren't arrays. With the layouts, they decide the launches."""
+
+    name: str
+    inputs: Mapping[str, ArraySpec]
+    outputs: Mapping[str, ArraySpec]
+    variants: Sequence[Variant]
+    why_that_shape = "to hold this call's result"
+    status_output: int | None = None
+    """The output in which the kernel flags all that `check_values` would, so that clean calls can skip that."""
+
+    def output_shapes(self, call: Call, options: Any) -> Sequence[Shape]:
+        """Check the inputs' shapes, and say what the results' are."""
+        raise NotImplementedError
+
+    def output_dtype(self, call: Call, name: str, options: Any) -> str | None:
+        """Where it follows the inputs. By default the first that the output's ArraySpec lists."""
+        return None
+
+    def steps(self, call: Call, options: Any, device: Device) -> Sequence[Step]:
+        raise NotImplementedError
+
+    def check_values(self, arrays: Sequence[Array], options: Any) -> None:
+        """Raise for bad values in host arrays, which are as the caller shaped them."""
+        raise NotImplementedError
+
+    def reference(self, arrays: Sequence[Array], options: Any) -> Sequence[Array]:
+        """The results for arrays that have a batch axis. Written inputs are updated in place."""
+        raise NotImplementedError
+
+
+def integer(name: str, value: Any, low: int, high: int) -> int:
+    if type(value) is int and low <= value <= high:
+        return value
+    try:
+        if isinstance(value, bool):
+            raise TypeError
+        number: int = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} is {value!r}, a {type(value).__name__}; it should be an integer") from None
+    if not low <= number <= high:
+        raise ValueError(f"{name} is {number}; it should be from {low} to {high}")
+    return number
+
+
+def refuse_where(name: str, array: Array, bad: Array, should: str) -> None:
+    """Raise for the first element of `array` that `bad` marks."""
+    if bad.any():
+        at = np.unravel_index(bad.argmax(), bad.shape)
+        place = f"[{', '.join(map(str, at))}]" if at else ""
+        raise ValueError(f"{name}{place} is {array[at]!s}; {should}")

@@ -1,0 +1,1 @@
+"""The paged cache: slots, stores and compaction."""

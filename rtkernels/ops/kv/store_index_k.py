@@ -1,0 +1,72 @@
+"""store_index_k: normalise, rotate, mix and store the keys of a sparse-attention indexer."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from rtkernels.dispatch.operation import Array, ArraySpec, Call, Step, Variant
+from rtkernels.ops.kv.layouts import aligned, fp8_values
+from rtkernels.ops.kv.store import C_TYPES, SOURCES, Options, Store, store_argument, store_options
+from rtkernels.reference import kv as reference
+from rtkernels.runtime.device import Device
+
+_THREADS = 128
+_TEAM = 8
+_BUSY_TOKENS = 512
+"""From this many tokens for each SM, a warp takes two rounds of keys and so shares its set-up between them."""
+
+_STORED = {"bfloat16": "rtkernels::bf16", "uint8": "rtkernels::kv::e4m3"}
+_BY_TYPES = {
+    (x, cache): Variant("kv/store_index_k.cuh", f"store_index_k<{C_TYPES[x]}, {stored}, {_THREADS}>", _THREADS)
+    for x in C_TYPES
+    for cache, stored in _STORED.items()
+}
+
+
+class StoreIndexK(Store):
+    name = "store_index_k"
+    inputs = {**SOURCES, "cache": ArraySpec(tuple(_STORED), batched=False, written=True, alignment=4)}
+    variants = tuple(_BY_TYPES.values())
+    width = normed_width = reference.KEY_WIDTH
+
+    def steps(self, call: Call, options: Options, device: Device) -> Sequence[Step]:
+        if not call.x.layout.size:
+            return []
+        stored = call.cache.layout.dtype.name
+        variant = _BY_TYPES[call.x.layout.dtype.name, stored]
+        cache = fp8_values(call.cache) if stored == "uint8" else aligned(call.cache, 16)
+        argument, outer, inner = store_argument(call, cache, options)
+        rounds = 2 if outer * inner >= _BUSY_TOKENS * device.sm_count else 1
+        blocks = -(-inner // (rounds * variant.threads // _TEAM))
+        return [Step(variant, (blocks, outer), [argument, options.hadamard, rounds])]
+
+    def reference(self, arrays: Sequence[Array], options: Options) -> Sequence[Array]:
+        x, weight, cos_sin, positions, slots, cache = arrays
+        reference.store_index_k(x, weight, cos_sin, positions, slots, cache, *options)
+        return []
+
+
+OPERATION = StoreIndexK()
+
+
+def store_index_k(
+    x: Any,
+    weight: Any,
+    cos_sin: Any,
+    positions: Any,
+    slots: Any,
+    cache: Any,
+    *,
+    eps: float = 1e-6,
+    interleaved: bool = True,
+    hadamard: bool = True,
+    out: Any = None,
+    stream: Any = None,
+    device: Any = None,
+) -> None:
+    """Write `x` [..., 128] to `slots` of `cache`: RMSNorm, RoPE on the last 64, then a Hadamard transform.
+
+    `cache` is bfloat16 [pages, page_size, 128], or for fp8 it is uint8 [pages, page_size * 132] or
+    [pages, page_size, 132]: a page's e4m3 values, then its float32 scales. The rest is as in `store_mla_kv`.
+    """
+    inputs = (x, weight, cos_sin, positions, slots, cache)
+    OPERATION.run(inputs, store_options(eps, interleaved, hadamard), out, stream, device)

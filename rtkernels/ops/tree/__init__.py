@@ -1,0 +1,1 @@
+"""Building trees, and accepting a path."""

@@ -1,0 +1,122 @@
+"""accept_tree: the path that the target model agrees with."""
+
+import struct
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from rtkernels.dispatch import run as dispatch
+from rtkernels.dispatch.operation import (
+    COUNT,
+    INDEX,
+    Array,
+    Call,
+    Operation,
+    Shape,
+    Step,
+    Variant,
+    integer,
+    refuse_where,
+)
+from rtkernels.ops.results import (
+    ACCEPTED_FIELDS,
+    MAX_DEPTH,
+    Accepted,
+    Tree,
+    accepted_out,
+    accepted_shapes,
+    require_tree,
+)
+from rtkernels.ops.tree.tree_from_parents import check_tree_shapes, check_tree_values
+from rtkernels.reference import tree as reference
+from rtkernels.runtime.array import is_device_array
+from rtkernels.runtime.device import Device
+
+MAX_STOP_TOKENS = 63
+
+Options = tuple[tuple[int, ...], int]
+"""The stop tokens and the tree's max_depth."""
+
+
+def _variant(threads: int, nodes: int) -> Variant:
+    shared_bytes = 8 * nodes + 512
+    return Variant("tree/accept_tree.cuh", f"accept_tree<{threads}, {nodes}, {shared_bytes}>", threads, shared_bytes)
+
+
+_BY_NODES = {288: _variant(288, 288), 2049: _variant(704, 2049)}
+
+
+class AcceptTree(Operation):
+    name = "accept_tree"
+    inputs = {
+        "tree.tokens": INDEX,
+        "tree.parents": INDEX,
+        "tree.sizes": COUNT,
+        "target_tokens": INDEX,
+        "max_tokens": COUNT,
+    }
+    outputs = ACCEPTED_FIELDS
+    why_that_shape = "for this batch and tree.max_depth"
+    variants = tuple(_BY_NODES.values())
+
+    def output_shapes(self, call: Call, options: Options) -> Sequence[Shape]:
+        check_tree_shapes(call, call.tokens, call.parents, call.sizes)
+        call.target_tokens.expect(call.tokens.shape, "one token for each node of the tree")
+        call.expect_per_request(call.max_tokens)
+        return accepted_shapes(call.batch_shape, options[1])
+
+    def steps(self, call: Call, options: Options, device: Device) -> Sequence[Step]:
+        stop_tokens, max_depth = options
+        nodes = call.tokens.shape[-1]
+        variant = next(variant for most, variant in _BY_NODES.items() if nodes <= most)
+        stops = struct.pack(f"{1 + len(stop_tokens)}i", len(stop_tokens), *stop_tokens).ljust(
+            4 + 4 * MAX_STOP_TOKENS, b"\0"
+        )
+        arrays = (call.tokens, call.parents, call.sizes, call.target_tokens, call.max_tokens, call.outputs)
+        return [Step(variant, call.batch, (*arrays, stops, nodes, max_depth))]
+
+    def check_values(self, arrays: Sequence[Array], options: Options) -> None:
+        _, parents, sizes, _, max_tokens = arrays
+        check_tree_values("tree.parents", parents, "tree.sizes", sizes)
+        refuse_where("max_tokens", max_tokens, max_tokens < 0, "it should be 0 or more")
+
+    def reference(self, arrays: Sequence[Array], options: Options) -> Sequence[Array]:
+        tokens, parents, sizes, target_tokens, max_tokens = arrays
+        return reference.accept_tree(tokens, parents, sizes, target_tokens, max_tokens, *options)
+
+
+OPERATION = AcceptTree()
+
+
+def accept_tree(
+    tree: Tree,
+    target_tokens: Any,
+    *,
+    stop_tokens: Iterable[int] | None = None,
+    max_tokens: Any = None,
+    out: Any = None,
+    stream: Any = None,
+    device: Any = None,
+) -> Accepted:
+    """Walk from the root: emit the node's target token, and go on to the first child that holds it.
+
+    `target_tokens` [B, N] is the target model's token after each node. The walk also ends after one of `stop_tokens`,
+    or after `max_tokens[b]` tokens; 0 there marks a padding request.
+    """
+    require_tree(tree)
+    depth = integer("tree.max_depth", tree.max_depth, 0, MAX_DEPTH)
+    options = (() if stop_tokens is None else _stop_tokens(stop_tokens), depth)
+    if max_tokens is None or (type(max_tokens) is int and max_tokens > depth):
+        max_tokens = depth + 1
+    inputs = (tree.tokens, tree.parents, tree.sizes, target_tokens, max_tokens)
+    arrays = dispatch.run(OPERATION, inputs, options, accepted_out(out), stream, device)
+    return out if isinstance(out, Accepted) else Accepted(*arrays)
+
+
+def _stop_tokens(given: Any) -> tuple[int, ...]:
+    if not isinstance(given, list | tuple):
+        if is_device_array(given):
+            raise TypeError("stop_tokens is a device array; it should be a Python sequence, as it is fixed at launch")
+        given = list(given) if isinstance(given, Iterable) else [given]
+    if len(given) > MAX_STOP_TOKENS:
+        raise ValueError(f"stop_tokens has {len(given)} tokens; it should have at most {MAX_STOP_TOKENS}")
+    return tuple([integer("a token of stop_tokens", token, -(2**31), 2**31 - 1) for token in given])
