@@ -14,16 +14,21 @@ from rtkernels.errors import (
     RtkernelsWarning,
     WaitTimeoutError,
 )
+from rtkernels.ops.attention.exports import *  # noqa: F403
 from rtkernels.ops.attention.plan_attention import AttentionPlan, plan_attention
 from rtkernels.ops.attention.tree_attention import tree_attention
 from rtkernels.ops.attention.tree_mla_attention import tree_mla_attention
 from rtkernels.ops.kv.compact_kv import compact_kv
+from rtkernels.ops.kv.exports import *  # noqa: F403
 from rtkernels.ops.kv.store_index_k import store_index_k
 from rtkernels.ops.kv.store_kv import store_kv
 from rtkernels.ops.kv.store_mla_kv import store_mla_kv
 from rtkernels.ops.kv.tree_slots import tree_slots
+from rtkernels.ops.layers.exports import *  # noqa: F403
+from rtkernels.ops.logits.exports import *  # noqa: F403
 from rtkernels.ops.logits.sample_tokens import sample_tokens
 from rtkernels.ops.logits.topk_log_probs import topk_log_probs
+from rtkernels.ops.recycle.exports import *  # noqa: F403
 from rtkernels.ops.results import Accepted, Tree
 from rtkernels.ops.tree.accept_tree import accept_tree
 from rtkernels.ops.tree.build_tree import build_tree

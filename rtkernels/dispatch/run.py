@@ -44,8 +44,8 @@ def run(
     on = operands.stream(stream, plan.device)
     if out is None:
         out = _allocate_outputs(operation, plan, operands, on) if plan.outputs else ()
-    if operands.guide is not None:
-        operands.guide_writes()
+    if operands.stream_owner is not None:
+        operands.pass_on_stream_owner()
     if plan.scratch_bytes:
         _find_scratch(operation, plan, operands, on, workspace)
     plan.run(operands.pointers, operands, on)

@@ -66,7 +66,7 @@ class Kernel:
                 if len(self._launches) >= _MAX_LAUNCHES:
                     self._launches.clear()
                 self._launches[key] = launch
-        operands.guide_writes()
+        operands.pass_on_stream_owner()
         submit(launch, operands, operands.stream(stream, launch.function.device))
 
     def prepare(
@@ -80,7 +80,7 @@ class Kernel:
     ) -> "PreparedLaunch":
         """Check and pack the arguments once. The result keeps the arrays alive, and each call of it launches."""
         launch, operands = self._check(grid, block, args, shared_bytes, cluster, pdl, None, self._operands(args))
-        operands.guide_writes()
+        operands.pass_on_stream_owner()
         return PreparedLaunch(launch, operands)
 
     def __repr__(self) -> str:

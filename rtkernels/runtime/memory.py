@@ -33,18 +33,18 @@ class Buffer:
         "device",
         "framework",
         "guard",
-        "guide",
         "last_reader",
         "last_writer",
         "nbytes",
         "owner",
         "ptr",
+        "stream_owner",
         "streams",
     )
 
     def __init__(self, device: Device, ptr: int, owner: object = None, framework: Framework | None = None) -> None:
         self.device, self.ptr, self.owner, self.framework = device, ptr, owner, framework
-        self.guide = framework if framework and framework.has_current_stream else None
+        self.stream_owner = framework if framework and framework.has_current_stream else None
         """Whose current stream a call on this buffer defaults to. A result takes it over from the arguments."""
         self.nbytes = self.guard = 0
         """Of memory that we allocated: its size, and that of the guard band on each side."""

@@ -15,7 +15,7 @@ class Operands(Footprint):
     __slots__ = ("layouts", "pointers")
 
     def __init__(self, arrays: Iterable[Any], written: Iterable[bool]) -> None:
-        self.reads, self.writes, self.borrowed, self.frameworks, self.guide = [], [], [], [], None
+        self.reads, self.writes, self.borrowed, self.frameworks, self.stream_owner = [], [], [], [], None
         self.pointers: list[int] = []
         self.layouts: list[Layout | None] = []
         """None for host data, and for None."""
@@ -38,6 +38,6 @@ class Operands(Footprint):
                     self.borrowed.append(owner)
                     if framework not in self.frameworks:
                         self.frameworks.append(framework)
-                        self.guide = framework if framework.has_current_stream else self.guide
+                        self.stream_owner = framework if framework.has_current_stream else self.stream_owner
             self.pointers.append(pointer)
             self.layouts.append(layout)

@@ -34,7 +34,7 @@ class DriverCall:
 class Footprint:
     """The memory that a piece of work touches."""
 
-    __slots__ = ("borrowed", "frameworks", "guide", "reads", "writes")
+    __slots__ = ("borrowed", "frameworks", "reads", "stream_owner", "writes")
     _LISTS = ("borrowed", "frameworks", "reads", "writes")
 
     def __init__(self) -> None:
@@ -44,22 +44,22 @@ class Footprint:
         """What keeps other libraries' arrays alive."""
         self.frameworks: list[Framework] = []
         """Whose arrays those are."""
-        self.guide: Framework | None = None
+        self.stream_owner: Framework | None = None
         """Whose current stream is the default."""
 
     def add(self, buffer: Buffer, written: bool) -> None:
         (self.writes if written else self.reads).append(buffer)
-        self.guide = self.guide or buffer.guide
+        self.stream_owner = self.stream_owner or buffer.stream_owner
         if buffer.framework is not None and buffer.framework not in self.frameworks:
             self.frameworks.append(buffer.framework)
 
-    def guide_writes(self) -> None:
+    def pass_on_stream_owner(self) -> None:
         """So that a call on nothing but our results runs on the same stream as the call that made them."""
         for buffer in self.writes:
-            buffer.guide = self.guide
+            buffer.stream_owner = self.stream_owner
 
     def merge(self, other: "Footprint") -> None:
-        self.guide = self.guide or other.guide
+        self.stream_owner = self.stream_owner or other.stream_owner
         for name in self._LISTS:
             getattr(self, name).extend(getattr(other, name))
 
@@ -71,7 +71,7 @@ class Footprint:
         """What `stream=` means for this work."""
         if (stream is not None or enclosing.streams) and (named := named_stream(stream, device)):
             return named
-        return default_stream(device) if self.guide is None else self.guide.stream(device)
+        return default_stream(device) if self.stream_owner is None else self.stream_owner.stream(device)
 
 
 class Replay(DriverCall):

@@ -3,6 +3,7 @@
 Sizes are odd, and no output is filled beforehand, so that a stray or missing access shows.
 """
 
+import importlib
 import itertools
 import sys
 
@@ -14,7 +15,7 @@ from rtkernels import debug, formats
 from rtkernels.dispatch.registry import variants_for
 from rtkernels.runtime.device import get_device
 from tests.ops.attention_cases import Case
-from tests.support import DRAFTS
+from tests.support import DRAFTS, ROOT
 
 FLOATS = ("bfloat16", "float16", "float32")
 rng = np.random.default_rng(0)
@@ -110,6 +111,8 @@ def debugging():
 
 
 PARTS = (trees, logits, paged_cache, portable_attention, hopper_attention, layouts, step, debugging)
+for path in sorted(ROOT.glob("tests/ops/*/workload.py")):
+    PARTS += importlib.import_module(f"tests.ops.{path.parent.name}.workload").PARTS
 
 if __name__ == "__main__":
     with rk.Stream():

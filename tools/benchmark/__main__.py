@@ -16,7 +16,7 @@ from rtkernels.runtime.device import get_device
 from tools.benchmark import plot
 from tools.benchmark.measure import ROOT, Peers, Row
 
-SUITES = ("trees", "attention", "gqa", "logits", "kv", "step", "host", "debugging")
+SUITES = ("trees", "attention", "gqa", "logits", "kv", "layers", "recycle", "step", "host", "debugging")
 
 
 def main() -> int:

@@ -1,0 +1,1 @@
+"""A decoder layer's small kernels, fused."""

@@ -1,0 +1,3 @@
+"""New public names of this family."""
+
+__all__: list[str] = []

@@ -1,0 +1,1 @@
+"""Drafting from a table of the target's own earlier predictions."""

@@ -1,0 +1,3 @@
+"""This family's parts of the sanitizers' workload."""
+
+PARTS = ()
