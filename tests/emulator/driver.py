@@ -3,22 +3,16 @@
 import ctypes
 import functools
 import itertools
-import os
-import subprocess
 import types
-from pathlib import Path
 
 import numpy as np
-import xxhash
 from cuda.bindings import driver as cu
 
-from rtkernels.jit.program import Program
-from rtkernels.settings import CUDA_SRC
+from tests.emulator.modules import Modules
 
 Result = cu.CUresult
 OK = Result.CUDA_SUCCESS
 GUARD = 256
-HEADERS = xxhash.xxh3_64_hexdigest(b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.glob("*.h")))))
 ATTRIBUTES = {
     "COMPUTE_CAPABILITY_MAJOR": 9,
     "COMPUTE_CAPABILITY_MINOR": 0,
@@ -39,14 +33,13 @@ class Captured(list):
         self.id = id
 
 
-class Driver:
+class Driver(Modules):
     """Each method named cu* returns what follows the status, or a CUresult to fail with."""
 
     def __init__(self, folder):
-        self.folder = folder
+        super().__init__(folder)
         self.handles = itertools.count(0x1000, 0x10)
         self.memory = {}
-        self.programs = {}  # by CUBIN
         self.capturing = {}  # by stream: the list of work captured so far
         self.last_nodes = {}  # by capturing stream
         self.parents = {}  # by graph node
@@ -56,14 +49,7 @@ class Driver:
     def install(self, monkeypatch):
         for name in [name for name in dir(self) if name.startswith("cu")] + DO_NOTHING.split():
             monkeypatch.setattr(cu, name, self._with_status(name, getattr(self, name, lambda *_: ())))
-        build = Program.binary
-
-        def binary(program, arch):
-            built = build(program, arch)
-            self.programs[built.cubin] = program
-            return built
-
-        monkeypatch.setattr(Program, "binary", binary)
+        super().install(monkeypatch)
 
     @staticmethod
     def _with_status(name, method):
@@ -181,29 +167,6 @@ class Driver:
             return Result.CUDA_ERROR_INVALID_VALUE
         words = (ctypes.c_int64 * 16)(ptr, *shape, 2, *strides, *box)
         return types.SimpleNamespace(getPtr=lambda: ctypes.addressof(words))
-
-    def cuModuleLoadData(self, cubin):
-        return self.programs[cubin]
-
-    def cuModuleGetFunction(self, program, symbol):
-        library = self.folder / f"{program.key('sm_90a')}-{HEADERS}.so"
-        if not library.exists():
-            self._build(program, library)
-        run = ctypes.CDLL(str(library)).run
-        run.restype = ctypes.c_char_p
-        return [run, program.binary("sm_90a").parameters]
-
-    @staticmethod
-    def _build(program, library):
-        unfinished = library.with_suffix(f".{os.getpid()}.tmp")  # another worker may be building it too
-        source = (
-            f'#include "{Path(__file__).with_name("shim.h")}"\n#include "{program.path}"\n'
-            f'extern "C" auto run(const unsigned* g, void** a) {{ return emulator::launch({program.entry}, g, a); }}'
-        )
-        flags = ["-std=c++20", "-O1", "-fno-strict-aliasing", "-fno-gnu-unique", "-shared", "-fPIC", "-w"]
-        flags += [f"-idirafter{CUDA_SRC / 'include'}", *(o for o in program.options if o.startswith("-D"))]
-        subprocess.run(["g++", *flags, "-xc++", "-", "-o", unfinished], input=source.encode(), check=True)
-        unfinished.replace(library)
 
     def cuLaunchKernelEx(self, config, function, table, extra):
         run, parameters = function
