@@ -7,7 +7,7 @@ import pytest
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 
-from examples.hugging_face import decode, generate  # noqa: E402
+from examples.hugging_face import decode, generate
 
 SIZES = {
     "vocab_size": 97,

@@ -3,14 +3,16 @@
 import functools
 import warnings
 from collections.abc import Callable, Sequence
+from types import NoneType
 from typing import Any
 
 import numpy as np
 
 from rtkernels import settings
+from rtkernels.dispatch.checks import check
 from rtkernels.dispatch.convert import convert_all
-from rtkernels.dispatch.operation import Array, ArraySpec, Call, Operation
-from rtkernels.dispatch.plan import Checked, Plan, pack_offsets
+from rtkernels.dispatch.operation import Array, ArraySpec, Call, Operation, input_specs
+from rtkernels.dispatch.plan import Plan, pack_offsets
 from rtkernels.errors import NoDeviceError, RtkernelsWarning
 from rtkernels.runtime.array import to_device
 from rtkernels.runtime.device import Device, current_device, get_device, parse_device
@@ -37,16 +39,14 @@ def run(
 ) -> Sequence[Array]:
     arrays, kinds = inputs, _kinds(inputs)
     if not _need_no_conversion(operation, kinds):
-        converted = zip(inputs, convert_all(operation, inputs), operation.inputs.values(), strict=True)
-        arrays = [given if element.per_request and type(given) is int else array for given, array, element in converted]
+        converted = zip(inputs, convert_all(operation, inputs), input_specs(operation, len(inputs)), strict=True)
+        arrays = [given if spec.per_request and type(given) is int else array for given, array, (_, spec) in converted]
         kinds = _kinds(arrays)
     if out is not None:
         _check_out(operation, options, kinds, out)
     gpu = choose_device(device, stream)
     if gpu is None:
-        results = _run_reference(
-            operation, convert_all(operation, arrays), options, _checked(operation, options, kinds)
-        )
+        results = _run_reference(operation, convert_all(operation, arrays), options, _call(operation, options, kinds))
     else:
         on = resolve_stream(stream, gpu)
         mapped = _mapped(operation, options, kinds, gpu)
@@ -58,11 +58,11 @@ def run(
             results = mapped.run(arrays, on)
         else:
             copies: tuple[Any, ...] = tuple(
-                array if type(array) is int else to_device(array, device=gpu) for array in arrays
+                to_device(array, device=gpu) if isinstance(array, np.ndarray) else array for array in arrays
             )
             results = [result.numpy() for result in run_on_device(operation, copies, options, None, on, None)]
-            for array, copy, element in zip(arrays, copies, operation.inputs.values(), strict=True):
-                if element.written:
+            for array, copy, (_, spec) in zip(arrays, copies, input_specs(operation, len(arrays)), strict=True):
+                if spec.written and array is not None:
                     array[...] = copy.numpy()
         if operation.status_output is not None and any(results[operation.status_output].tobytes()):
             operation.check_values(convert_all(operation, arrays), options)
@@ -92,7 +92,7 @@ def choose_device(device: Any = None, stream: Any = None) -> Device | None:
         _no_gpu = True
         message = f"{error}, so rtkernels runs its NumPy reference on the CPU. "
         message += "If you mean that, say so with device='cpu' or RTKERNELS_DEVICE=cpu."
-        warnings.warn(message, RtkernelsWarning, stacklevel=5)
+        warnings.warn(message, RtkernelsWarning, stacklevel=6)
         return None
 
 
@@ -106,47 +106,49 @@ def _kinds(arrays: Sequence[Any]) -> Kinds:
 
 @functools.lru_cache(maxsize=256)
 def _need_no_conversion(operation: Operation, kinds: Kinds) -> bool:
-    return all(
-        element.per_request
-        if kind is int
-        else type(kind) is tuple and kind[1] == element.dtypes[0] and not element.written
-        for kind, element in zip(kinds, operation.inputs.values(), strict=True)
-    )
+    def fits(kind: Any, spec: ArraySpec) -> bool:
+        if type(kind) is tuple:
+            return kind[1] == spec.dtypes[0] and not spec.written
+        return (kind is int and spec.per_request) or (kind is NoneType and spec.optional)
+
+    return all(fits(kind, spec) for kind, (_, spec) in zip(kinds, input_specs(operation, len(kinds)), strict=True))
 
 
-def _layouts(kinds: Kinds) -> list[Layout]:
-    return [CONSTANT if kind is int else layout_of(kind[0], None, kind[1], -1) for kind in kinds]
+def _layouts(kinds: Kinds) -> list[Layout | None]:
+    return [
+        None if kind is NoneType else CONSTANT if kind is int else layout_of(kind[0], None, kind[1], -1)
+        for kind in kinds
+    ]
 
 
 @functools.lru_cache(maxsize=256)
-def _checked(operation: Operation, options: Any, kinds: Kinds) -> Checked:
-    return Checked(operation, options, _layouts(kinds), -1)
+def _call(operation: Operation, options: Any, kinds: Kinds) -> Call:
+    return check(operation, options, _layouts(kinds), (), -1)
 
 
 def _check_out(operation: Operation, options: Any, kinds: Kinds, out: Sequence[Any]) -> None:
-    layouts = _layouts(kinds)
-    for name, array in zip(operation.outputs, out, strict=True):
+    layouts = []
+    for name, array in zip(operation.outputs_for(options), out, strict=True):
         if not isinstance(array, np.ndarray):
             raise TypeError(f"out.{name} is a {type(array).__name__}; for host inputs it should be a NumPy array")
         strides = element_strides(array.strides, array.dtype)
         layouts.append(layout_of(array.shape, strides, array.dtype, -1, not array.flags.writeable))
-    Checked(operation, options, layouts, -1)
+    check(operation, options, _layouts(kinds), layouts, -1)
 
 
-def _run_reference(operation: Operation, arrays: Sequence[Array], options: Any, checked: Checked) -> list[Array]:
+def _run_reference(operation: Operation, arrays: Sequence[Any], options: Any, call: Call) -> list[Array]:
     operation.check_values(arrays, options)
-    call = checked.call
-    batched = [
-        _with_batch_axis(array, element, call) for array, element in zip(arrays, operation.inputs.values(), strict=True)
-    ]
+    batched = list(arrays)
+    for operand in call.inputs:
+        batched[operand.index] = _with_batch_axis(arrays[operand.index], operand.spec, call)
     results = operation.reference(batched, options)
-    return [result.reshape(layout.shape) for result, layout in zip(results, checked.outputs, strict=True)]
+    return [result.reshape(output.shape) for result, output in zip(results, call.outputs.values(), strict=True)]
 
 
-def _with_batch_axis(array: Array, element: ArraySpec, call: Call) -> Array:
-    if element.per_request and array.ndim <= 1:
+def _with_batch_axis(array: Array, spec: ArraySpec, call: Call) -> Array:
+    if spec.per_request and array.ndim <= 1:
         return np.broadcast_to(array, call.batch)
-    return array[None] if element.batched and not call.batch_shape else array
+    return array[None] if spec.batched and not call.batch_shape else array
 
 
 class _Mapped:
@@ -176,7 +178,7 @@ class _Mapped:
         for index, array in enumerate(arrays):
             if type(array) is int:
                 pointers[index] = array
-            else:
+            elif array is not None:
                 slots[index][...] = array
         try:
             self.plan.run(pointers, _NOTHING, stream)
@@ -203,8 +205,8 @@ class _Mapped:
 
 @functools.lru_cache(maxsize=64)
 def _mapped(operation: Operation, options: Any, kinds: Kinds, device: Device) -> _Mapped | None:
-    layouts = _layouts(kinds)
-    plan = Plan(operation, options, layouts, device)
+    plan = Plan(operation, options, _layouts(kinds), (), device)
+    layouts = [layout or CONSTANT for layout in _layouts(kinds)]
     small = 0 < plan.output_bytes <= _MAPPED_BYTES - sum(layout.nbytes for layout in layouts)
-    simple = not plan.scratch_bytes and not any(element.written for element in operation.inputs.values())
+    simple = not plan.scratch_bytes and not any(spec.written for spec in operation.inputs.values())
     return _Mapped(plan, layouts) if small and simple else None

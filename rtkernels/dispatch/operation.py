@@ -1,11 +1,16 @@
-"""What an operation says about itself. It holds no address and launches nothing."""
+"""What an operation says about itself. It holds no address and launches nothing.
 
+Everything else follows from this declaration: its calls on the host and the device, its torch custom op, its share of
+the warm-up and its compile tests.
+"""
+
+import dataclasses
 import functools
 import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,6 +24,9 @@ MAX_BATCH = 65535
 
 Array = NDArray[Any]
 Shape = tuple[int, ...]
+
+operations: dict[str, "Operation"] = {}
+"""By name. An operation enters when it is made."""
 
 
 @dataclass(frozen=True)
@@ -35,6 +43,14 @@ class ArraySpec:
     """For an input that is updated in place."""
     alignment: int = 1
     """In bytes, of the first element and of every row."""
+    optional: bool = False
+    """Whether it may be None. It is then None in the Call and for the reference, and all zeros for a kernel."""
+    repeated: bool = False
+    """For the last input: any number of arrays, which a Call holds as `repeated`."""
+
+
+def optional(spec: ArraySpec) -> ArraySpec:
+    return dataclasses.replace(spec, optional=True)
 
 
 FLOAT32 = ArraySpec(("float32",))
@@ -44,15 +60,25 @@ INDEX = ArraySpec(("int32", "int64"))
 COUNT = ArraySpec(("int32", "int64"), per_request=True)
 
 
+class Serves(NamedTuple):
+    """Which models need a kernel, for a narrowed warm-up. None is any."""
+
+    dtype: str | None = None
+    head_size: int | None = None
+    fp8_cache: bool | None = None
+
+
 @dataclass(frozen=True)
 class Variant:
     """One compiled kernel. Sizes are arguments or fall into a few buckets, so all variants can be listed."""
 
     file: str
+    """In cuda_src/. Its folder names the kernel's namespace."""
     entry: str
     threads: int
     shared_bytes: int = 0
     only_arch: str | None = None
+    serves: Serves = dataclasses.field(default=Serves(), compare=False)
 
     @functools.cached_property
     def kernel(self) -> Kernel:
@@ -65,8 +91,9 @@ class Operand:
 
     name: str
     index: int
+    """Its place among the call's addresses: the inputs', the outputs', then the scratch arrays'."""
     layout: Layout
-    element: ArraySpec
+    spec: ArraySpec
 
     @property
     def shape(self) -> Shape:
@@ -75,6 +102,10 @@ class Operand:
     def expect(self, shape: Shape, why: str) -> None:
         if self.shape != shape:
             raise ValueError(f"{self.name} has shape {list(self.shape)}; it should be {list(shape)}, {why}")
+
+    def expect_dtype_of(self, other: "Operand") -> None:
+        if self.layout.dtype != other.layout.dtype:
+            raise TypeError(f"{self.name} is {self.layout.dtype}; it should be {other.layout.dtype}, like {other.name}")
 
     def expect_dense_rows(self) -> None:
         if not self.layout.dense_rows:
@@ -85,14 +116,17 @@ class Operand:
 
 
 class Call:
-    """The operands of one call. Each input is an attribute; "tree.sizes" is `sizes`."""
+    """The operands of one call. Each input is an attribute, so "tree.sizes" is `sizes`, and None if it is absent."""
 
-    def __init__(self) -> None:
+    def __init__(self, input_count: int) -> None:
         self.batch_shape: Shape = ()
         """(B,), or () where the arrays have no batch axis."""
-        self.inputs: tuple[Operand, ...] = ()
-        self.outputs: tuple[Operand, ...] = ()
-        self.scratches: tuple[Operand, ...] = ()
+        self.inputs: list[Operand] = []
+        """Those that are present."""
+        self.repeated: list[Operand] = []
+        self.outputs: dict[str, Operand] = {}
+        self.scratches: list[Operand] = []
+        self.input_count = input_count
 
     def __getattr__(self, name: str) -> Operand:
         raise AttributeError(name)
@@ -113,14 +147,14 @@ class Call:
 
     def scratch(self, shape: Shape, dtype: str) -> Operand:
         """Part of the workspace, for `steps` to use. It holds garbage."""
-        index = len(self.inputs) + len(self.outputs) + len(self.scratches)
+        index = self.input_count + len(self.outputs) + len(self.scratches)
         layout = layout_of(shape, None, np.dtype(dtype), -1)
-        self.scratches += (Operand("workspace", index, layout, ArraySpec((dtype,), batched=False)),)
+        self.scratches.append(Operand("workspace", index, layout, ArraySpec((dtype,), batched=False)))
         return self.scratches[-1]
 
-    def expect_per_request(self, *operands: Operand) -> None:
+    def expect_per_request(self, *operands: Operand | None) -> None:
         for operand in operands:
-            if operand.shape != ():
+            if operand is not None and operand.shape != ():
                 operand.expect((self.batch,), "one value a request")
 
 
@@ -136,7 +170,7 @@ class TensorMap:
 
 @dataclass(frozen=True)
 class Step:
-    """One launch. An argument is a number, an Operand, a TensorMap, or a struct: a tuple of Operands and bytes."""
+    """One launch. An argument is a number, an Operand, a TensorMap, a filled Struct, or None for an absent array."""
 
     variant: Variant
     grid: int | tuple[int, ...]
@@ -144,16 +178,39 @@ class Step:
     cluster: int | None = None
 
 
+class NoOptions(NamedTuple):
+    pass
+
+
 class Operation:
-    """`options` below are the call's arguments that aren't arrays. With the layouts, they decide the launches."""
+    """Make one of a subclass, named as its public function is. That function checks its numbers and calls `run`.
+
+    torch.compile traces the public function, so it touches no address and calls no NumPy. `output_shapes` then gets
+    symbolic sizes, which bear arithmetic and comparison, but not hashing or the methods of an int.
+    """
 
     name: str
     inputs: Mapping[str, ArraySpec]
-    outputs: Mapping[str, ArraySpec]
+    outputs: Mapping[str, ArraySpec] = {}
+    options: type[tuple[Any, ...]] = NoOptions
+    """A NamedTuple of the arguments that aren't arrays, which with the layouts decide the launches. A field is an int,
+    float, bool or str, a tuple of one of those, or any of these or None."""
     variants: Sequence[Variant]
+    result: type[Any] | None = None
+    """The class that holds the outputs, if any. Unless it is a tuple, `_arrays()` gives them in order."""
     why_that_shape = "to hold this call's result"
     status_output: int | None = None
     """The output in which the kernel flags all that `check_values` would, so that clean calls can skip that."""
+    sees_addresses = False
+    """Whether it has a `resolve_aliases`."""
+
+    def __init__(self) -> None:
+        if operations.setdefault(self.name, self) is not self:
+            raise ValueError(f"there is an operation named {self.name} already")
+
+    def outputs_for(self, options: Any) -> Mapping[str, ArraySpec]:
+        """The outputs that this call has, if the options can leave out the last ones."""
+        return self.outputs
 
     def output_shapes(self, call: Call, options: Any) -> Sequence[Shape]:
         """Check the inputs' shapes, and say what the results' are."""
@@ -163,16 +220,28 @@ class Operation:
         """Where it follows the inputs. By default the first that the output's ArraySpec lists."""
         return None
 
+    def resolve_aliases(
+        self, inputs: tuple[Any, ...], options: Any, out: tuple[Any, ...] | None
+    ) -> tuple[tuple[Any, ...], Any]:
+        """The inputs and options to go on with, where those depend on which of the caller's arrays share memory."""
+        raise NotImplementedError
+
     def steps(self, call: Call, options: Any, device: Device) -> Sequence[Step]:
         raise NotImplementedError
 
     def check_values(self, arrays: Sequence[Array], options: Any) -> None:
         """Raise for bad values in host arrays, which are as the caller shaped them."""
-        raise NotImplementedError
 
     def reference(self, arrays: Sequence[Array], options: Any) -> Sequence[Array]:
         """The results for arrays that have a batch axis. Written inputs are updated in place."""
         raise NotImplementedError
+
+
+@functools.lru_cache(maxsize=256)
+def input_specs(operation: Operation, count: int) -> list[tuple[str, ArraySpec]]:
+    """The name and spec of each of a call's `count` inputs."""
+    *fixed, (name, last) = specs = list(operation.inputs.items())
+    return [*fixed, *((f"{name}[{i}]", last) for i in range(count - len(fixed)))] if last.repeated else specs
 
 
 def integer(name: str, value: Any, low: int, high: int) -> int:

@@ -1,20 +1,20 @@
 """An operation, checked and made ready for one set of layouts. Calls with equal layouts share it."""
 
-import dataclasses
 import struct
 import threading
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
-from rtkernels.dispatch.operation import ArraySpec, Call, Operand, Operation, Step, TensorMap
+from rtkernels.dispatch.checks import Layouts, check
+from rtkernels.dispatch.operation import Operand, Operation, Step, TensorMap
+from rtkernels.dispatch.structs import Filled, leaves
+from rtkernels.jit.reflection import Parameter
 from rtkernels.runtime import memory, tensor_map
 from rtkernels.runtime.arguments import pack_value
 from rtkernels.runtime.array import DeviceArray, array_at
 from rtkernels.runtime.device import Device
 from rtkernels.runtime.launch import Launch
-from rtkernels.runtime.layout import CONSTANT, Layout, layout_of
+from rtkernels.runtime.layout import CONSTANT, Layout
 from rtkernels.runtime.observers import Access
 from rtkernels.runtime.stream import Stream
 from rtkernels.runtime.submit import Footprint, submit
@@ -23,58 +23,22 @@ ALIGNMENT = 256
 _FOUR_WORDS = struct.Struct("4q")
 
 
-class Checked:
-    """The part that needs no GPU. `layouts` are the inputs', then the outputs' if the caller brought those."""
-
-    def __init__(self, operation: Operation, options: Any, layouts: Sequence[Layout | None], ordinal: int) -> None:
-        self.call = call = Call()
-        for index, (name, element) in enumerate(operation.inputs.items()):
-            operand = _operand(name, index, layouts[index], element)
-            setattr(call, name.rpartition(".")[2], operand)
-            call.inputs += (operand,)
-            if element.written:
-                _check_writable(operand)
-        shapes = operation.output_shapes(call, options)
-
-        brought = len(layouts) > len(operation.inputs)
-        for (name, element), shape in zip(operation.outputs.items(), shapes, strict=True):
-            index = len(call.inputs) + len(call.outputs)
-            if dtype := operation.output_dtype(call, name, options):
-                element = dataclasses.replace(element, dtypes=(dtype,))
-            layout = layouts[index] if brought else layout_of(shape, None, np.dtype(element.dtypes[0]), ordinal)
-            output = _operand(f"out.{name}", index, layout, element)
-            output.expect(shape, operation.why_that_shape)
-            _check_writable(output)
-            call.outputs += (output,)
-        self.outputs = [output.layout for output in call.outputs]
+class Plan:
+    def __init__(self, operation: Operation, options: Any, inputs: Layouts, out: Layouts, device: Device) -> None:
+        self.name, self.device = operation.name, device
+        self.call = call = check(operation, options, inputs, out, device.ordinal)
+        self.outputs = [output.layout for output in call.outputs.values()]
         self.output_offsets, self.output_bytes = pack_offsets(self.outputs)
 
-
-def _operand(name: str, index: int, layout: Layout | None, element: ArraySpec) -> Operand:
-    if layout is None or (layout is CONSTANT and not element.per_request):
-        raise TypeError(f"{name} is {'an int' if layout else None}; it should be an array")
-    if layout is not CONSTANT and layout.dtype.name not in element.dtypes:
-        raise TypeError(f"{name} is {layout.dtype.name}; it should be {' or '.join(element.dtypes)}, so convert it")
-    return Operand(name, index, layout, element)
-
-
-def _check_writable(operand: Operand) -> None:
-    name, layout = operand.name, operand.layout
-    if layout.readonly:
-        raise ValueError(f"{name} is read-only, as all JAX arrays are; pass one from rtkernels.empty")
-    if layout.overlaps_itself:
-        raise ValueError(f"{name} has strides {layout.strides}, so its elements overlap; pass a dense array")
-
-
-class Plan(Checked):
-    def __init__(self, operation: Operation, options: Any, layouts: Sequence[Layout | None], device: Device) -> None:
-        super().__init__(operation, options, layouts, device.ordinal)
-        self.name, self.device = operation.name, device
-        self._pointers: Sequence[int] = ()
-        steps = operation.steps(self.call, options, device) if self.call.batch else ()
-        self.scratch_offsets, self.scratch_bytes = pack_offsets([scratch.layout for scratch in self.call.scratches])
-        self._aligned = {one.index: one for one in self.call.inputs + self.call.outputs if one.element.alignment > 1}
+        steps = operation.steps(call, options, device) if call.batch else ()
+        for step in steps:
+            if step.variant not in operation.variants:
+                raise RuntimeError(f"{self.name} doesn't list {step.variant.entry}, so warm-up would miss that kernel")
+        self.scratch_offsets, self.scratch_bytes = pack_offsets([scratch.layout for scratch in call.scratches])
+        self._operands = {one.index: one for one in (*call.inputs, *call.outputs.values(), *call.scratches)}
+        self._aligned = {index: one for index, one in self._operands.items() if one.spec.alignment > 1}
         self._launches = [self._launch(step) for step in steps]
+        self._pointers: Sequence[int] = ()
         self._lock = threading.Lock()
 
     def allocate_outputs(self, stream: Stream | None) -> list[DeviceArray]:
@@ -87,7 +51,7 @@ class Plan(Checked):
     def run(self, pointers: Sequence[int], footprint: Footprint, stream: Stream) -> None:
         """`pointers` are the inputs', the outputs' and the scratch arrays'."""
         for operand in self._aligned.values():
-            if pointers[operand.index] % operand.element.alignment:
+            if pointers[operand.index] % operand.spec.alignment:
                 raise _misaligned(operand)
         if self._launches:
             with self._lock:  # the driver copies the arguments during a launch, after which they are free again
@@ -102,7 +66,7 @@ class Plan(Checked):
                 for word, index in slots:
                     words[word] = pointers[index]
             except ValueError:
-                raise ValueError(f"{self.call.inputs[index].name} is {pointers[index]}; it should fit int64") from None
+                raise ValueError(f"{self._operands[index].name} is {pointers[index]}; it should fit int64") from None
             for word, wanted in maps:
                 encoded = tensor_map.encode(
                     self.device, pointers[wanted.operand.index], wanted.shape, wanted.strides, wanted.box
@@ -111,12 +75,10 @@ class Plan(Checked):
             launch.issue(stream)
 
     def accesses(self) -> list[Access]:
-        first_output, first_scratch = len(self.call.inputs), len(self.call.inputs) + len(self.call.outputs)
+        first_output, first_scratch = self.call.input_count, self.call.input_count + len(self.outputs)
         return [
-            Access(
-                one.name, ptr, one.layout, one.element.written or one.index >= first_output, one.index >= first_scratch
-            )
-            for one, ptr in zip(self.call.inputs + self.call.outputs + self.call.scratches, self._pointers, strict=True)
+            Access(one.name, self._pointers[i], one.layout, one.spec.written or i >= first_output, i >= first_scratch)
+            for i, one in self._operands.items()
             if one.layout is not CONSTANT
         ]
 
@@ -128,16 +90,10 @@ class Plan(Checked):
         for parameter, value in zip(function.binary.parameters, step.args, strict=True):
             if isinstance(value, TensorMap):
                 maps.append((word, value))
-                value = bytes(tensor_map.BYTES)
-            elif isinstance(value, Operand | tuple):
-                fields, value = value if isinstance(value, tuple) else (value,), b""
-                for field in fields:
-                    if isinstance(field, Operand):
-                        slots.append((word + len(value) // 8, field.index))
-                    value += self._describe(field) if isinstance(field, Operand) else field
-                value += bytes(-len(value) % 8)
-            packed.append(pack_value(parameter, value))
-            word += -(-len(packed[-1]) // 8)
+            argument, addresses = self._pack(parameter, value)
+            packed.append(argument)
+            slots += [(word + offset // 8, index) for offset, index in addresses]
+            word += -(-len(argument) // 8)
         variant = step.variant
         return (
             Launch(function, step.grid, variant.threads, packed, variant.shared_bytes, step.cluster, pdl=True),
@@ -145,30 +101,47 @@ class Plan(Checked):
             maps,
         )
 
+    def _pack(self, parameter: Parameter, value: Any) -> tuple[bytes, list[tuple[int, int]]]:
+        """An argument's bytes, and for each operand in it the offset of its address and its index."""
+        addresses = []
+        if value is None or isinstance(value, TensorMap):
+            value = bytes(parameter.size)
+        elif isinstance(value, Operand):
+            addresses, value = [(0, value.index)], self._describe(value)
+        elif isinstance(value, Filled):
+            raw = bytearray(value.struct.dtype.itemsize)
+            for offset, leaf in leaves(value.struct, value):
+                if isinstance(leaf, Operand):
+                    addresses.append((offset, leaf.index))
+                    leaf = self._describe(leaf)
+                raw[offset : offset + len(leaf)] = leaf
+            value = bytes(raw)
+        return pack_value(parameter, value), addresses
+
     def _describe(self, operand: Operand) -> bytes:
         """An Array or an Indices of common/types.cuh."""
-        layout, element = operand.layout, operand.element
-        if element.alignment > 1:  # a step may ask for more than the operation does
+        layout, spec = operand.layout, operand.spec
+        if spec.alignment > 1:  # a step may ask for more than the operation does
             self._aligned[operand.index] = operand
         strides = tuple(
             0 if length == 1 else stride for length, stride in zip(layout.shape, layout.strides, strict=True)
         )
-        if not layout.shape or (element.batched and not self.call.batch_shape):
+        if not layout.shape or (spec.batched and not self.call.batch_shape):
             strides = (0, *strides)
         if len(strides) > 1:
             operand.expect_dense_rows()
             strides = strides[:-1]
-            if any(stride * layout.dtype.itemsize % element.alignment for stride in strides):
+            if any(stride * layout.dtype.itemsize % spec.alignment for stride in strides):
                 raise _misaligned(operand)
         words = [0, *strides, 0, 0][:4]
-        if "int64" in element.dtypes:
+        if "int64" in spec.dtypes:
             words[3] = 0 if layout is CONSTANT else layout.dtype.itemsize
         return _FOUR_WORDS.pack(*words)
 
 
 def _misaligned(operand: Operand) -> ValueError:
     return ValueError(
-        f"{operand.name} has rows that don't start on {operand.element.alignment}-byte boundaries (its strides are "
+        f"{operand.name} has rows that don't start on {operand.spec.alignment}-byte boundaries (its strides are "
         f"{operand.layout.strides} elements). Pass a contiguous copy, such as tensor.clone()"
     )
 

@@ -1,33 +1,9 @@
 """Every kernel that the library may launch. Warm-up and the compile tests go by this list."""
 
-from rtkernels.dispatch.operation import Variant
-from rtkernels.ops.attention import plan_attention, tree_attention, tree_mla_attention
-from rtkernels.ops.formats import masks, sglang
-from rtkernels.ops.kv import compact_kv, store_index_k, store_kv, store_mla_kv, tree_slots
-from rtkernels.ops.logits import sample_tokens, topk_log_probs
-from rtkernels.ops.tree import accept_tree, build_tree, tree_from_parents
+from rtkernels.dispatch.operation import Variant, operations
 
 ARCHITECTURES = ("sm_80", "sm_86", "sm_89", "sm_90a", "sm_100", "sm_120")
 """Those that the tests compile for. Any other from sm_80 on that NVRTC knows is served too."""
-
-_OPERATIONS = (
-    build_tree.OPERATION,
-    tree_from_parents.OPERATION,
-    accept_tree.OPERATION,
-    tree_slots.OPERATION,
-    store_mla_kv.OPERATION,
-    store_index_k.OPERATION,
-    store_kv.OPERATION,
-    compact_kv.OPERATION,
-    topk_log_probs.OPERATION,
-    sample_tokens.OPERATION,
-    plan_attention.OPERATION,
-    tree_mla_attention.OPERATION,
-    tree_attention.OPERATION,
-    masks.DENSE,
-    sglang.TO_SGLANG,
-    sglang.ACCEPTED_TO_SGLANG,
-)
 
 _DEBUG_KERNELS = {
     "summarize": ("summarize",),
@@ -40,5 +16,5 @@ DEBUG_VARIANTS = {
 
 
 def variants_for(arch: str) -> list[Variant]:
-    listed = dict.fromkeys(variant for operation in _OPERATIONS for variant in operation.variants)
+    listed = dict.fromkeys(variant for operation in operations.values() for variant in operation.variants)
     return [variant for variant in (*listed, *DEBUG_VARIANTS.values()) if variant.only_arch in (None, arch)]

@@ -1,6 +1,5 @@
 """Tree and Accepted: the results that hold several arrays."""
 
-import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +8,7 @@ import numpy as np
 
 from rtkernels.dispatch.host import choose_device
 from rtkernels.dispatch.operation import BITS, FLOAT32, INT32, MAX_BATCH, ArraySpec, Shape, integer
+from rtkernels.dispatch.structs import ARRAY, Struct
 from rtkernels.runtime.array import DeviceArray, empty, is_device_array
 
 MAX_BUDGET = 2048
@@ -27,10 +27,17 @@ TREE_FIELDS = {
 }
 ACCEPTED_FIELDS = {"counts": INT32, "path": INT32, "tokens": INT32, "last_tokens": INT32}
 
+TREE = Struct("tree/tree.cuh", "Tree", **dict.fromkeys(TREE_FIELDS, ARRAY))
+
 
 @dataclass(slots=True, eq=False)
 class Tree:
-    """A batch of trees of N nodes. Node 0 is the root, and a parent precedes its children."""
+    """A batch of trees of N nodes. Node 0 is the root, and a parent precedes its children.
+
+    `tokens`, `parents`, `depths`, `first_child` and `next_sibling` are int32 [B, N], with -1 for no node, and `scores`
+    float32 [B, N]. `mask` is uint32 [B, N, ceil(N / 32)]: bit j of row i is set if j is i or its ancestor. `sizes`,
+    the nodes in use, and `status`, 0 for clean input, are int32 [B].
+    """
 
     tokens: Any
     parents: Any
@@ -51,12 +58,28 @@ class Tree:
 
     def numpy(self) -> "Tree":
         """The same tree in NumPy arrays."""
-        return Tree(*map(_to_numpy, _tree_arrays(self)), max_depth=self.max_depth)  # type: ignore[misc]
+        return Tree(*map(_to_numpy, self._arrays()), max_depth=self.max_depth)  # type: ignore[misc]
+
+    def _arrays(self) -> tuple[Any, ...]:
+        return (
+            self.tokens,
+            self.parents,
+            self.depths,
+            self.scores,
+            self.first_child,
+            self.next_sibling,
+            self.mask,
+            self.sizes,
+            self.status,
+        )
 
 
 @dataclass(slots=True, eq=False)
 class Accepted:
-    """For each request: how many tokens were emitted, from which nodes, which ones, and the last of them."""
+    """For each request: how many tokens were emitted, from which nodes, which ones, and the last of them.
+
+    All are int32. `counts` and `last_tokens` are [B]; `path` and `tokens` are [B, max_depth + 1], padded with -1.
+    """
 
     counts: Any
     path: Any
@@ -71,11 +94,10 @@ class Accepted:
 
     def numpy(self) -> "Accepted":
         """The same result in NumPy arrays."""
-        return Accepted(*map(_to_numpy, _accepted_arrays(self)))
+        return Accepted(*map(_to_numpy, self._arrays()))
 
-
-_tree_arrays = operator.attrgetter(*TREE_FIELDS)
-_accepted_arrays = operator.attrgetter(*ACCEPTED_FIELDS)
+    def _arrays(self) -> tuple[Any, ...]:
+        return self.counts, self.path, self.tokens, self.last_tokens
 
 
 def tree_shapes(batch: Shape, nodes: int) -> list[Shape]:
@@ -92,14 +114,10 @@ def require_tree(tree: Any) -> Tree:
     return tree
 
 
-def tree_out(out: Any) -> tuple[Any, ...] | None:
-    return None if out is None else _tree_arrays(out) if isinstance(out, Tree) else in_order(out, "Tree", TREE_FIELDS)
-
-
-def accepted_out(out: Any) -> tuple[Any, ...] | None:
-    if isinstance(out, Accepted):
-        return _accepted_arrays(out)
-    return None if out is None else in_order(out, "Accepted", ACCEPTED_FIELDS)
+def require_accepted(accepted: Any) -> Accepted:
+    if not isinstance(accepted, Accepted):
+        raise TypeError(f"accepted is a {type(accepted).__name__}; it should be an Accepted")
+    return accepted
 
 
 def as_tree(arrays: Sequence[Any], max_depth: int, out: Any) -> Tree:
@@ -109,19 +127,13 @@ def as_tree(arrays: Sequence[Any], max_depth: int, out: Any) -> Tree:
     return out
 
 
-def in_order(out: Any, kind: str, fields: Mapping[str, ArraySpec]) -> tuple[Any, ...]:
-    if not isinstance(out, tuple | list) or len(out) != len(fields):
-        raise TypeError(f"out is a {type(out).__name__}; it should be a {kind}, or a tuple of {', '.join(fields)}")
-    return tuple(out)
-
-
 def _batch_shape(batch: int | None) -> Shape:
     return () if batch is None else (integer("batch", batch, 0, MAX_BATCH),)
 
 
 def _empty(fields: Mapping[str, ArraySpec], shapes: Sequence[Shape], device: Any) -> list[Any]:
     gpu = choose_device(device)
-    kinds = zip(shapes, (element.dtypes[0] for element in fields.values()), strict=True)
+    kinds = zip(shapes, (spec.dtypes[0] for spec in fields.values()), strict=True)
     return [empty(shape, dtype, device=gpu) if gpu else np.empty(shape, dtype) for shape, dtype in kinds]
 
 

@@ -5,8 +5,8 @@ import shutil
 
 import pytest
 
-from rtkernels.dispatch import run as dispatch
-from rtkernels.ops.attention.tree_attention import TreeAttention
+from rtkernels.dispatch.run import plan_for
+from rtkernels.ops.attention.tree_attention import OPERATION, TreeAttention
 from rtkernels.settings import CUDA_SRC
 from tests.conftest import why_not
 from tests.ops.attention_cases import Case
@@ -39,11 +39,12 @@ def test_a_fault_is_caught(cuda, fault, tmp_path, monkeypatch):
         file.write_text(file.read_text().replace(old, new))
     broken = kernels._replace(**{backend: dataclasses.replace(variant, file=str(file))})
     monkeypatch.setitem(TreeAttention.kernels, ("bfloat16", 64), broken)
+    monkeypatch.setattr(OPERATION, "variants", broken)
 
     case = Case.random([2000, 2000], 40, 2, kv=(1, 64))
-    dispatch._plan.cache_clear()
+    plan_for.cache_clear()
     try:
         with pytest.raises(AssertionError, match=symptom):
             case.check(*case.run(backend))
     finally:
-        dispatch._plan.cache_clear()
+        plan_for.cache_clear()

@@ -1,6 +1,6 @@
 import pytest
 
-from rtkernels.dispatch import run as dispatch
+from rtkernels.dispatch.run import plan_for
 from rtkernels.runtime.device import get_device
 
 
@@ -15,6 +15,6 @@ def backend(request, cuda):
 def many_sms(cuda, monkeypatch):
     """Work is divided as for an H100, on any GPU. The emulator otherwise has 4 SMs, so few units are split."""
     monkeypatch.setattr(get_device(), "sm_count", 132)
-    dispatch._plan.cache_clear()
+    plan_for.cache_clear()
     yield
-    dispatch._plan.cache_clear()
+    plan_for.cache_clear()

@@ -2,13 +2,11 @@
 
 import math
 import numbers
-import struct
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from rtkernels.dispatch import run as dispatch
 from rtkernels.dispatch.convert import shape_of
 from rtkernels.dispatch.operation import (
     BITS,
@@ -24,27 +22,55 @@ from rtkernels.dispatch.operation import (
     Step,
     TensorMap,
     Variant,
+    optional,
     refuse_where,
 )
+from rtkernels.dispatch.run import run
+from rtkernels.dispatch.structs import ARRAY, INDICES, Struct
 from rtkernels.dispatch.workspace import Workspace
-from rtkernels.ops.attention.plan_attention import MAX_PARTS, Grid, Heads, cuts_of
+from rtkernels.ops.attention.plan_attention import MAX_PARTS, Grid, Heads, Purpose, cuts_of
 from rtkernels.ops.kv import paging
 from rtkernels.ops.kv.layouts import HALF_TYPES, like_cache
 from rtkernels.ops.results import Tree, require_tree
-from rtkernels.runtime import tensor_map
 from rtkernels.runtime.device import Device
 
 BACKENDS = ("auto", "portable", "hopper")
 
 ROWS = ArraySpec(tuple(HALF_TYPES), alignment=16)
 CACHE = ArraySpec(tuple(HALF_TYPES), batched=False, alignment=16)
-PLACES = {"block_table": INDEX, "prefix_lens": COUNT, "tree.mask": BITS, "tree.sizes": COUNT, "plan": COUNT}
-"""The inputs that follow q and the caches. A plan of 0 is none."""
+TOKENS = {
+    "block_table": INDEX,
+    "prefix_lens": COUNT,
+    "tree.mask": BITS,
+    "tree.sizes": COUNT,
+    "plan": optional(ArraySpec(("int32", "int64"), batched=False)),
+}
+"""The inputs that follow q and the caches."""
 
-Options = tuple[float, str]
-"""The scale and the backend."""
+INPUT_FIELDS = {
+    "q": ARRAY,
+    "cache": ARRAY,
+    "block_table": INDICES,
+    "mask": ARRAY,
+    "pages": "int32",
+    "page_shift": "int32",
+    "scale_log2": "float32",
+}
+_OUTPUTS = Struct(
+    "attention/outputs.cuh",
+    "Outputs<Grouped, rtkernels::bf16>",
+    o=ARRAY,
+    lse=ARRAY,
+    cuts=ARRAY,
+    fractions=ARRAY,
+    partial_rows=ARRAY,
+)
 
-_NO_ARRAY = bytes(32)
+
+class Options(NamedTuple):
+    scale: float
+    backend: str
+    return_lse: bool
 
 
 class Kernels(NamedTuple):
@@ -57,18 +83,27 @@ class Kernels(NamedTuple):
 
 
 class Attention(Operation):
-    """Its inputs are "q", one or two caches, and PLACES."""
+    """Its inputs are "q", one or two caches, and TOKENS."""
 
+    outputs = {"o": ROWS, "lse": FLOAT32}
+    options = Options
+    cache_names: tuple[str, ...]
+    inputs_struct: Struct
     kernels: Mapping[tuple[str, int], Kernels]
     """By the output's type and width."""
     cache_rank: int
     least_tma_page: int
     """The Hopper kernel gathers smaller pages, and takes no tensor map for them."""
 
-    def __init__(self, return_lse: bool) -> None:
-        self.outputs = {"o": ROWS, "lse": FLOAT32} if return_lse else {"o": ROWS}
-        self._cache_name = list(self.inputs)[1]
+    def __init__(self) -> None:
         self.variants = [variant for kernels in self.kernels.values() for variant in kernels[:3]]
+        super().__init__()
+
+    def outputs_for(self, options: Options) -> Mapping[str, ArraySpec]:
+        return self.outputs if options.return_lse else {"o": ROWS}
+
+    def caches(self, call: Call) -> list[Operand]:
+        return [getattr(call, name) for name in self.cache_names]
 
     def check_widths(self, call: Call) -> int:
         """Check the shapes of q and the caches, and return the output's width."""
@@ -83,41 +118,47 @@ class Attention(Operation):
         raise NotImplementedError
 
     def output_shapes(self, call: Call, options: Options) -> Sequence[Shape]:
-        width, q, caches = self.check_widths(call), call.q, _caches(call.inputs)
+        width, q, caches = self.check_widths(call), call.q, self.caches(call)
         nodes = q.shape[-3]
         paging.check_page_size(f"{caches[0].name}'s page size", caches[0].shape[1])
         for operand in (q, *caches[1:]):
-            if operand.layout.dtype != (wanted := caches[0].layout.dtype):
-                raise TypeError(
-                    f"{operand.name} is {operand.layout.dtype}; it should be {wanted}, like {caches[0].name}"
-                )
+            operand.expect_dtype_of(caches[0])
         paging.check_table_shape(call, call.block_table)
         call.mask.expect((*call.batch_shape, nodes, -(-nodes // 32)), f"as q has {nodes} nodes")
         call.expect_per_request(call.prefix_lens, call.sizes)
-        return [(*q.shape[:-1], width), q.shape[:-1]][: len(self.outputs)]
+        return [(*q.shape[:-1], width), q.shape[:-1]][: 1 + options.return_lse]
 
     def output_dtype(self, call: Call, name: str, options: Any) -> str | None:
         return call.q.layout.dtype.name if name == "o" else None
 
     def steps(self, call: Call, options: Options, device: Device) -> Sequence[Step]:
-        (scale, backend), q, caches = options, call.q, _caches(call.inputs)
-        nodes, width, (pages, page_size) = q.shape[-3], call.outputs[0].shape[-1], caches[0].shape[:2]
+        (scale, backend, _), q, caches = options, call.q, self.caches(call)
+        nodes, width, (pages, page_size) = q.shape[-3], call.outputs["o"].shape[-1], caches[0].shape[:2]
         kernels, heads = self.kernels[q.layout.dtype.name, width], _heads(q.shape, caches[0].shape)
         grid = Grid.choose(call.batch, nodes, heads, device)
         batch = grid.batch(call, nodes, heads, call.block_table.shape[-1] * page_size)
-        scalars = struct.pack("iif4x", pages, page_size.bit_length() - 1, scale * math.log2(math.e))
-        inputs = (q, caches[0], call.block_table, call.mask, scalars, *caches[1:])
+        inputs = self.inputs_struct(
+            q=q,
+            cache=caches[0],
+            block_table=call.block_table,
+            mask=call.mask,
+            pages=pages,
+            page_shift=page_size.bit_length() - 1,
+            scale_log2=scale * math.log2(math.e),
+            **({"values": caches[1]} if caches[1:] else {}),
+        )
         partials = (2 * device.sm_count, min(nodes * heads.group, heads.tile_rows))  # a smaller call never needs more
-        outputs = (
-            *(*call.outputs, _NO_ARRAY)[:2],
-            call.scratch((MAX_PARTS + 1, 2), "int32"),
-            call.scratch((*partials, width), "float16"),
-            call.scratch((*partials, 4), "float32"),
+        outputs = _OUTPUTS(
+            o=call.outputs["o"],
+            lse=call.outputs.get("lse"),
+            cuts=call.scratch((MAX_PARTS + 1, 2), "int32"),
+            fractions=call.scratch((*partials, width), "float16"),
+            partial_rows=call.scratch((*partials, 4), "float32"),
         )
         args = (batch, inputs, outputs, call.plan)
         if _use_hopper(kernels.hopper, caches, backend, device):
             by_tma = page_size >= self.least_tma_page
-            maps = [self.page_map(cache) if by_tma else bytes(tensor_map.BYTES) for cache in caches]
+            maps = [self.page_map(cache) if by_tma else None for cache in caches]
             steps = [Step(kernels.hopper, (grid.band, grid.parts), (*args, *maps))]
         else:
             steps = [Step(kernels.portable, (grid.band, grid.parts), args)]
@@ -133,8 +174,8 @@ class Attention(Operation):
         paging.check_pages(block_table, tokens, cache.shape[0], cache.shape[1])
 
     def reference(self, arrays: Sequence[Array], options: Options) -> Sequence[Array]:
-        o, lse = self.exactly(*arrays[:-1], options[0])
-        return [o.astype(arrays[0].dtype), lse.astype(np.float32)][: len(self.outputs)]
+        o, lse = self.exactly(*arrays[:-1], options.scale)
+        return [o.astype(arrays[0].dtype), lse.astype(np.float32)][: 1 + options.return_lse]
 
     def run(
         self,
@@ -144,6 +185,7 @@ class Attention(Operation):
         prefix_lens: Any,
         tree: Tree,
         scale: float,
+        return_lse: bool,
         plan: Any,
         backend: str,
         out: Any,
@@ -158,25 +200,18 @@ class Attention(Operation):
             raise ValueError(f"scale is {scale}; it should be positive and finite")
         if backend not in BACKENDS:
             raise ValueError(f"backend is {backend!r}; it should be one of {', '.join(map(repr, BACKENDS))}")
-        with_lse = len(self.outputs) == 2
-        if out is not None:
-            out = tuple(out) if isinstance(out, tuple | list) else (out,)
-            if len(out) != len(self.outputs):
-                raise TypeError(
-                    f"out should be {'the pair (o, lse)' if with_lse else 'one array, as return_lse is off'}"
-                )
-        cuts, cache_name = 0, self._cache_name
+        cuts, cache_name = None, self.cache_names[0]
         if plan is not None:
             shape, cache_shape = tuple(shape_of("q", q)), shape_of(cache_name, caches[0])
             if len(shape) in (3, 4) and len(cache_shape) == self.cache_rank:  # else the shapes' own check says more
-                cuts = cuts_of("plan", plan, (shape[:-2], _heads(shape, cache_shape)))
+                cuts = cuts_of("plan", plan, Purpose(shape[:-2], *_heads(shape, cache_shape)))
         if isinstance(caches[0], np.ndarray):
-            q, cuts = like_cache("q", q, cache_name, caches[0]), 0
+            q, cuts = like_cache("q", q, cache_name, caches[0]), None
         elif isinstance(cuts, np.ndarray):
-            cuts = 0  # a plan made on the host says nothing that the kernel can't find itself
+            cuts = None  # a plan made on the host says nothing that the kernel can't find itself
         inputs = (q, *caches, block_table, prefix_lens, tree.mask, tree.sizes, cuts)
-        results = dispatch.run(self, inputs, (float(scale), backend), out, stream, device, workspace)
-        return tuple(results) if with_lse else results[0]
+        results = run(self, inputs, Options(float(scale), backend, bool(return_lse)), out, stream, device, workspace)
+        return tuple(results) if return_lse else results[0]
 
 
 def byte_strides(cache: Operand) -> list[int]:
@@ -187,10 +222,6 @@ def byte_strides(cache: Operand) -> list[int]:
 
 def _heads(q_shape: Shape, cache_shape: Shape) -> Heads:
     return Heads(q_shape[-2], cache_shape[2] if len(cache_shape) == 4 else None)
-
-
-def _caches(inputs: Sequence[Operand]) -> Sequence[Operand]:
-    return inputs[1 : -len(PLACES)]
 
 
 def _use_hopper(variant: Variant, caches: Sequence[Operand], backend: str, device: Device) -> bool:

@@ -1,14 +1,12 @@
 """How attention's work is divided among the SMs. cuda_src/attention/schedule.cuh is the other half."""
 
 import math
-import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from rtkernels.dispatch import run as dispatch
 from rtkernels.dispatch.convert import shape_of
 from rtkernels.dispatch.operation import (
     COUNT,
@@ -22,6 +20,8 @@ from rtkernels.dispatch.operation import (
     Variant,
     integer,
 )
+from rtkernels.dispatch.run import run
+from rtkernels.dispatch.structs import INDICES, Filled, Struct
 from rtkernels.ops.results import MAX_BUDGET, Tree, require_tree
 from rtkernels.runtime.device import Device
 
@@ -35,6 +35,15 @@ _LATENT, _GROUPED = (
     for tiling in ("Latent", "Grouped")
 )
 _GOOD_ENOUGH = 0.95
+_BATCH = Struct(
+    "attention/schedule.cuh",
+    "Batch<Grouped>",
+    prefix_lens=INDICES,
+    sizes=INDICES,
+    **dict.fromkeys(
+        ("requests", "nodes", "group", "capacity", "band", "units_a_request", "parts", "kv_heads"), "int32"
+    ),
+)
 
 
 class Heads(NamedTuple):
@@ -56,8 +65,16 @@ class Heads(NamedTuple):
         return f"{self.query} heads " + ("of MLA" if self.kv is None else f"with kv_heads={self.kv}")
 
 
-Purpose = tuple[Shape, Heads]
-"""What a plan is for. The shape is that of the tree's tokens."""
+class Purpose(NamedTuple):
+    """What a plan is for."""
+
+    tree_shape: Shape
+    """That of the tree's tokens."""
+    heads: int
+    kv_heads: int | None
+
+    def __str__(self) -> str:
+        return f"trees of shape {list(self.tree_shape)} and {Heads(self.heads, self.kv_heads)}"
 
 
 @dataclass(frozen=True)
@@ -82,10 +99,19 @@ class Grid:
         fewer = range(grid.parts, math.ceil(_GOOD_ENOUGH * grid.units * sms / tiles) - 1, -1)
         return cls(grid.band, grid.units, next((n for n in fewer if n % units == 0 or units % n == 0), grid.parts))
 
-    def batch(self, call: Call, nodes: int, heads: Heads, capacity: int) -> tuple[Any, ...]:
-        """The kernels' Batch."""
-        numbers = (call.batch, nodes, heads.group, min(capacity, MAX_TOKENS), self.band, self.units, self.parts)
-        return call.prefix_lens, call.sizes, struct.pack("8i", *numbers, heads.kv or 1)
+    def batch(self, call: Call, nodes: int, heads: Heads, capacity: int) -> Filled:
+        return _BATCH(
+            prefix_lens=call.prefix_lens,
+            sizes=call.sizes,
+            requests=call.batch,
+            nodes=nodes,
+            group=heads.group,
+            capacity=min(capacity, MAX_TOKENS),
+            band=self.band,
+            units_a_request=self.units,
+            parts=self.parts,
+            kv_heads=heads.kv or 1,
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,17 +122,18 @@ class AttentionPlan:
     _made_for: Purpose
 
     def __repr__(self) -> str:
-        return f"<AttentionPlan for trees of shape {list(self._made_for[0])} and {self._made_for[1]}>"
+        return f"<AttentionPlan for {self._made_for}>"
 
 
 class PlanAttention(Operation):
     name = "plan_attention"
     inputs = {"prefix_lens": COUNT, "tree.sizes": COUNT}
     outputs = {"plan": ArraySpec(("int32",), batched=False)}
+    options = Purpose
     variants = (_LATENT, _GROUPED)
 
     def output_shapes(self, call: Call, options: Purpose) -> Sequence[Shape]:
-        shape, _ = options
+        shape = options.tree_shape
         if (
             len(shape) not in (1, 2)
             or not 1 <= shape[-1] <= MAX_BUDGET + 1
@@ -118,13 +145,10 @@ class PlanAttention(Operation):
         return [(MAX_PARTS + 1, 2)]
 
     def steps(self, call: Call, options: Purpose, device: Device) -> Sequence[Step]:
-        (*_, nodes), heads = options
+        nodes, heads = options.tree_shape[-1], Heads(options.heads, options.kv_heads)
         grid = Grid.choose(call.batch, nodes, heads, device)
         variant = _LATENT if heads.kv is None else _GROUPED
-        return [Step(variant, grid.parts + 1, (grid.batch(call, nodes, heads, MAX_TOKENS), *call.outputs))]
-
-    def check_values(self, arrays: Sequence[Array], options: Purpose) -> None:
-        pass
+        return [Step(variant, grid.parts + 1, (grid.batch(call, nodes, heads, MAX_TOKENS), call.outputs["plan"]))]
 
     def reference(self, arrays: Sequence[Array], options: Purpose) -> Sequence[Array]:
         return [np.zeros((MAX_PARTS + 1, 2), np.int32)]  # the CPU divides nothing
@@ -149,9 +173,9 @@ def plan_attention(
     lengths still gives right results, only more slowly.
     """
     require_tree(tree)
-    made_for = (tuple(shape_of("tree.tokens", tree.tokens)), _check_heads(heads, kv_heads))
+    made_for = Purpose(tuple(shape_of("tree.tokens", tree.tokens)), *_check_heads(heads, kv_heads))
     cuts = None if out is None else (cuts_of("out", out, made_for),)
-    (found,) = dispatch.run(OPERATION, (prefix_lens, tree.sizes), made_for, cuts, stream, device)
+    (found,) = run(OPERATION, (prefix_lens, tree.sizes), made_for, cuts, stream, device)
     return AttentionPlan(found, made_for) if out is None else out
 
 
@@ -168,5 +192,5 @@ def cuts_of(name: str, plan: Any, needed_for: Purpose) -> Any:
     if not isinstance(plan, AttentionPlan):
         raise TypeError(f"{name} is a {type(plan).__name__}; it should be a result of plan_attention")
     if plan._made_for != needed_for:
-        raise ValueError(f"{name} is {plan!r}; this call has trees of shape {list(needed_for[0])} and {needed_for[1]}")
+        raise ValueError(f"{name} is {plan!r}; this call has {needed_for}")
     return plan._cuts

@@ -3,8 +3,9 @@
 from typing import Any
 
 from rtkernels.dispatch.operation import Call, Operand, TensorMap, Variant
+from rtkernels.dispatch.structs import ARRAY, Struct
 from rtkernels.dispatch.workspace import Workspace
-from rtkernels.ops.attention.base import CACHE, PLACES, ROWS, Attention, Kernels, byte_strides
+from rtkernels.ops.attention.base import CACHE, INPUT_FIELDS, ROWS, TOKENS, Attention, Kernels, byte_strides
 from rtkernels.ops.attention.plan_attention import MAX_GROUPED_HEADS, AttentionPlan
 from rtkernels.ops.kv.layouts import HALF_TYPES
 from rtkernels.ops.results import MAX_BUDGET, Tree
@@ -30,7 +31,9 @@ def _kernels(kind: str, width: int) -> Kernels:
 
 class TreeAttention(Attention):
     name = "tree_attention"
-    inputs = {"q": ROWS, "k_cache": CACHE, "v_cache": CACHE, **PLACES}
+    inputs = {"q": ROWS, "k_cache": CACHE, "v_cache": CACHE, **TOKENS}
+    cache_names = ("k_cache", "v_cache")
+    inputs_struct = Struct("attention/gqa.cuh", "GqaInputs<rtkernels::bf16>", **INPUT_FIELDS, values=ARRAY)
     kernels = {(dtype, width): _kernels(kind, width) for dtype, kind in HALF_TYPES.items() for width in WIDTHS}
     cache_rank, least_tma_page = 4, 16
     exactly = staticmethod(reference.tree_attention)
@@ -58,7 +61,7 @@ class TreeAttention(Attention):
         return TensorMap(cache, (width, page_size, kv_heads, pages), (token, head, page), box)
 
 
-OPERATION, _WITH_LSE = TreeAttention(False), TreeAttention(True)
+OPERATION = TreeAttention()
 
 
 def tree_attention(
@@ -84,6 +87,18 @@ def tree_attention(
     Returns `o`, shaped like `q`, or with `return_lse` the pair of it and the log-sum-exp [B, N, H]. Unused nodes, and
     requests with a negative prefix length, get zeros and -inf.
     """
-    return (_WITH_LSE if return_lse else OPERATION).run(
-        q, (k_cache, v_cache), block_table, prefix_lens, tree, scale, plan, backend, out, workspace, stream, device
+    return OPERATION.run(
+        q,
+        (k_cache, v_cache),
+        block_table,
+        prefix_lens,
+        tree,
+        scale,
+        return_lse,
+        plan,
+        backend,
+        out,
+        workspace,
+        stream,
+        device,
     )

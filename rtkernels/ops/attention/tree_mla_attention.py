@@ -3,8 +3,9 @@
 from typing import Any
 
 from rtkernels.dispatch.operation import Call, Operand, TensorMap, Variant
+from rtkernels.dispatch.structs import Struct
 from rtkernels.dispatch.workspace import Workspace
-from rtkernels.ops.attention.base import CACHE, PLACES, ROWS, Attention, Kernels, byte_strides
+from rtkernels.ops.attention.base import CACHE, INPUT_FIELDS, ROWS, TOKENS, Attention, Kernels, byte_strides
 from rtkernels.ops.attention.plan_attention import MAX_LATENT_HEADS, AttentionPlan
 from rtkernels.ops.kv.layouts import HALF_TYPES
 from rtkernels.ops.results import MAX_BUDGET, Tree
@@ -29,7 +30,9 @@ def _kernels(kind: str) -> Kernels:
 
 class TreeMlaAttention(Attention):
     name = "tree_mla_attention"
-    inputs = {"q": ROWS, "cache": CACHE, **PLACES}
+    inputs = {"q": ROWS, "cache": CACHE, **TOKENS}
+    cache_names = ("cache",)
+    inputs_struct = Struct("attention/tiles.cuh", "Inputs<Latent, rtkernels::bf16>", **INPUT_FIELDS)
     kernels = {(dtype, VALUE_WIDTH): _kernels(kind) for dtype, kind in HALF_TYPES.items()}
     cache_rank, least_tma_page = 3, 8
     exactly = staticmethod(reference.tree_mla_attention)
@@ -51,7 +54,7 @@ class TreeMlaAttention(Attention):
         return TensorMap(cache, (64, page_size, chunks, pages), (token, 128, page), (64, 8, chunks, 1))
 
 
-OPERATION, _WITH_LSE = TreeMlaAttention(False), TreeMlaAttention(True)
+OPERATION = TreeMlaAttention()
 
 
 def tree_mla_attention(
@@ -75,6 +78,6 @@ def tree_mla_attention(
     Node i is stored at token `prefix_lens[b] + i`. Returns `o` [B, N, H, 512], or with `return_lse` the pair of it and
     the log-sum-exp [B, N, H]. Unused nodes, and requests with a negative prefix length, get zeros and -inf.
     """
-    return (_WITH_LSE if return_lse else OPERATION).run(
-        q, (cache,), block_table, prefix_lens, tree, scale, plan, backend, out, workspace, stream, device
+    return OPERATION.run(
+        q, (cache,), block_table, prefix_lens, tree, scale, return_lse, plan, backend, out, workspace, stream, device
     )

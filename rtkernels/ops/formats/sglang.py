@@ -1,11 +1,11 @@
 """to_sglang and accepted_to_sglang: a tree and an accepted path in SGLang's arrays."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from rtkernels.dispatch import run as dispatch
 from rtkernels.dispatch.convert import as_array, shape_of
 from rtkernels.dispatch.operation import (
     BITS,
@@ -21,8 +21,10 @@ from rtkernels.dispatch.operation import (
     Variant,
     refuse_where,
 )
+from rtkernels.dispatch.run import run
+from rtkernels.dispatch.structs import ARRAY, Struct
 from rtkernels.ops.formats.masks import mask_nodes
-from rtkernels.ops.results import Accepted, Tree, in_order, require_tree
+from rtkernels.ops.results import Accepted, Tree, require_accepted, require_tree
 from rtkernels.reference import formats as reference
 from rtkernels.runtime.array import DeviceArray, is_device_array
 from rtkernels.runtime.device import Device
@@ -46,9 +48,22 @@ class SglangAccepted(NamedTuple):
     accept_token_num: Any
 
 
-class ToSglang(Operation):
-    """Its options are whether the mask is full, and that mask's length."""
+_TREE = Struct("formats/sglang.cuh", "SglangTree", **dict.fromkeys(SglangTree._fields, ARRAY))
+_ACCEPTED = Struct("formats/sglang.cuh", "SglangAccepted", **dict.fromkeys(SglangAccepted._fields, ARRAY))
 
+
+class TreeOptions(NamedTuple):
+    full: bool
+    mask_length: int
+    """Of the full mask."""
+
+
+class AcceptedOptions(NamedTuple):
+    tree_shape: Shape
+    """That of the tree's tokens."""
+
+
+class ToSglang(Operation):
     name = "to_sglang"
     inputs = {
         "tree.depths": INDEX,
@@ -62,40 +77,41 @@ class ToSglang(Operation):
         **dict.fromkeys(SglangTree._fields[1:4], _INT64),
         "tree_mask": ArraySpec(("bool",), batched=False),
     }
+    options = TreeOptions
     variants = (Variant("formats/sglang.cuh", "to_sglang", 128),)
 
-    def output_shapes(self, call: Call, options: tuple[bool, int]) -> Sequence[Shape]:
+    def output_shapes(self, call: Call, options: TreeOptions) -> Sequence[Shape]:
         nodes = mask_nodes(call)
         rows, least = (*call.batch_shape, nodes), call.batch * nodes * nodes
         for operand in call.inputs[:3]:
             operand.expect(rows, "like tree.mask")
         call.expect_per_request(call.prefix_lens)
-        return [(call.batch * nodes,), rows, rows, rows, (max(options[1], least),)]
+        return [(call.batch * nodes,), rows, rows, rows, (max(options.mask_length, least),)]
 
-    def steps(self, call: Call, options: tuple[bool, int], device: Device) -> Sequence[Step]:
-        tree_mask = call.outputs[-1].layout
+    def steps(self, call: Call, options: TreeOptions, device: Device) -> Sequence[Step]:
+        tree_mask = call.outputs["tree_mask"].layout
         if not tree_mask.contiguous:
             raise ValueError(f"out.tree_mask has strides {tree_mask.strides}; it should be contiguous")
-        args = (*call.inputs, call.outputs, options[0], tree_mask.size)
+        args = (*call.inputs, _TREE(**call.outputs), options.full, tree_mask.size)
         return [Step(self.variants[0], (call.mask.shape[-2], call.batch), args)]
 
-    def check_values(self, arrays: Sequence[Array], options: tuple[bool, int]) -> None:
-        pass
-
-    def reference(self, arrays: Sequence[Array], options: tuple[bool, int]) -> Sequence[Array]:
+    def reference(self, arrays: Sequence[Array], options: TreeOptions) -> Sequence[Array]:
         depths, first_child, next_sibling, mask, prefix_lens = arrays
-        return reference.to_sglang(depths, first_child, next_sibling, mask, prefix_lens, options[0])
+        *links, tree_mask = reference.to_sglang(depths, first_child, next_sibling, mask, prefix_lens, options.full)
+        if len(tree_mask) > options.mask_length > 0:
+            raise ValueError(f"out.tree_mask holds {options.mask_length} elements; it should hold {len(tree_mask)}")
+        return [*links, np.pad(tree_mask, (0, max(options.mask_length - len(tree_mask), 0)))]
 
 
 class AcceptedToSglang(Operation):
-    """Its option is the shape of the tree's tokens."""
-
     name = "accepted_to_sglang"
     inputs = {"accepted.counts": COUNT, "accepted.path": INDEX, "accepted.tokens": INDEX}
     outputs = {"predicts": ArraySpec(("int32",), batched=False), "accept_index": INT32, "accept_token_num": INT32}
+    options = AcceptedOptions
     variants = (Variant("formats/sglang.cuh", "accepted_to_sglang", 128),)
 
-    def output_shapes(self, call: Call, tree_shape: Shape) -> Sequence[Shape]:
+    def output_shapes(self, call: Call, options: AcceptedOptions) -> Sequence[Shape]:
+        tree_shape = options.tree_shape
         call.split_batch(call.path, "L + 1")
         if not tree_shape or tree_shape[:-1] != call.batch_shape:
             raise ValueError(f"tree.tokens has shape {list(tree_shape)}; its batch should be {list(call.batch_shape)}")
@@ -103,12 +119,18 @@ class AcceptedToSglang(Operation):
         call.expect_per_request(call.counts)
         return [(call.batch * tree_shape[-1],), call.path.shape, call.batch_shape]
 
-    def steps(self, call: Call, tree_shape: Shape, device: Device) -> Sequence[Step]:
-        return [Step(self.variants[0], call.batch, (*call.inputs, call.outputs, tree_shape[-1], call.path.shape[-1]))]
+    def steps(self, call: Call, options: AcceptedOptions, device: Device) -> Sequence[Step]:
+        return [
+            Step(
+                self.variants[0],
+                call.batch,
+                (*call.inputs, _ACCEPTED(**call.outputs), options.tree_shape[-1], call.path.shape[-1]),
+            )
+        ]
 
-    def check_values(self, arrays: Sequence[Array], tree_shape: Shape) -> None:
+    def check_values(self, arrays: Sequence[Array], options: AcceptedOptions) -> None:
         counts, path, _ = arrays
-        length, nodes = path.shape[-1], tree_shape[-1]
+        length, nodes = path.shape[-1], options.tree_shape[-1]
         refuse_where("accepted.counts", counts, (counts < 0) | (counts > length), f"it should be from 0 to {length}")
         visited = np.arange(length) < (counts[..., None] if path.ndim > 1 else counts)
         refuse_where(
@@ -118,9 +140,9 @@ class AcceptedToSglang(Operation):
             f"it should be one of the tree's {nodes} nodes",
         )
 
-    def reference(self, arrays: Sequence[Array], tree_shape: Shape) -> Sequence[Array]:
+    def reference(self, arrays: Sequence[Array], options: AcceptedOptions) -> Sequence[Array]:
         counts, path, tokens = arrays
-        return reference.accepted_to_sglang(counts, path, tokens, tree_shape[-1])
+        return reference.accepted_to_sglang(counts, path, tokens, options.tree_shape[-1])
 
 
 TO_SGLANG, ACCEPTED_TO_SGLANG = ToSglang(), AcceptedToSglang()
@@ -137,22 +159,21 @@ def to_sglang(
 ) -> SglangTree:
     """The arrays that SGLang's verify step takes. `mask_mode` is "qlen_only" or "full".
 
+    `prefix_lens` is integers [B]. `positions` [B * N] and the three links [B, N] are int64; `tree_mask` is flat bool.
+
     The full mask's size depends on the lengths. So for device arrays it waits for them, unless `out=` has a
     `tree_mask`, which may be longer than needed.
     """
     if mask_mode not in _MODES:
         raise ValueError(f"mask_mode is {mask_mode!r}; it should be 'qlen_only' or 'full'")
-    outs = None if out is None else in_order(out, "SglangTree", ToSglang.outputs)
     inputs = (require_tree(tree).depths, tree.first_child, tree.next_sibling, tree.mask, prefix_lens)
     length = 0
     if mask_mode == "full":
-        has_room = outs is not None and is_device_array(outs[-1])
-        length = (
-            int(np.prod(shape_of("out.tree_mask", outs[-1])))
-            if outs and has_room
-            else _full_length(tree, prefix_lens, stream)
-        )
-    return SglangTree(*dispatch.run(TO_SGLANG, inputs, (mask_mode == "full", length), outs, stream, device))
+        if isinstance(out, (tuple, list)) and out and not isinstance(out[-1], np.ndarray):
+            length = math.prod(shape_of("out.tree_mask", out[-1]))
+        else:
+            length = _full_length(tree, prefix_lens, stream)
+    return SglangTree(*run(TO_SGLANG, inputs, TreeOptions(mask_mode == "full", length), out, stream, device))
 
 
 def _full_length(tree: Tree, prefix_lens: Any, stream: Any) -> int:
@@ -175,12 +196,8 @@ def _full_length(tree: Tree, prefix_lens: Any, stream: Any) -> int:
 def accepted_to_sglang(
     accepted: Accepted, tree: Tree, *, out: Any = None, stream: Any = None, device: Any = None
 ) -> SglangAccepted:
-    """What SGLang's verify step gives back."""
-    if not isinstance(accepted, Accepted):
-        raise TypeError(f"accepted is a {type(accepted).__name__}; it should be an Accepted")
-    outs = None if out is None else in_order(out, "SglangAccepted", AcceptedToSglang.outputs)
-    inputs, shape = (
-        (accepted.counts, accepted.path, accepted.tokens),
-        tuple(shape_of("tree.tokens", require_tree(tree).tokens)),
-    )
-    return SglangAccepted(*dispatch.run(ACCEPTED_TO_SGLANG, inputs, shape, outs, stream, device))
+    """What SGLang's verify step gives back, in int32: `predicts` [B * N], `accept_index` [B, max_depth + 1] and
+    `accept_token_num` [B]."""
+    inputs = (require_accepted(accepted).counts, accepted.path, accepted.tokens)
+    options = AcceptedOptions(tuple(shape_of("tree.tokens", require_tree(tree).tokens)))
+    return SglangAccepted(*run(ACCEPTED_TO_SGLANG, inputs, options, out, stream, device))

@@ -1,13 +1,10 @@
 """compact_kv: make the accepted path the sequence's next tokens, in every layer's cache."""
 
-import functools
-import struct
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from rtkernels.dispatch import run as dispatch
 from rtkernels.dispatch.convert import shape_of
 from rtkernels.dispatch.operation import (
     COUNT,
@@ -22,10 +19,12 @@ from rtkernels.dispatch.operation import (
     Variant,
     refuse_where,
 )
+from rtkernels.dispatch.run import run
+from rtkernels.dispatch.structs import ARRAY, Filled, Struct
 from rtkernels.dispatch.workspace import Workspace
 from rtkernels.ops.kv.layouts import LAYOUTS, aligned, block_table_argument, check_cache, fp8_values, merge_axes, view
 from rtkernels.ops.kv.paging import check_table_shape
-from rtkernels.ops.results import MAX_BUDGET, MAX_DEPTH, Accepted
+from rtkernels.ops.results import MAX_BUDGET, MAX_DEPTH, Accepted, require_accepted
 from rtkernels.reference import kv as reference
 from rtkernels.runtime.array import DeviceArray
 from rtkernels.runtime.device import Device
@@ -36,31 +35,49 @@ MAX_ROW_BYTES = 1 << 30
 
 _FLOATS = ("bfloat16", "float16", "float32", "float64", "float8_e4m3fn", "float8_e5m2")
 _INTEGERS = tuple(f"{sign}int{bits}" for bits in (8, 16, 32, 64) for sign in ("u", ""))
-_CACHE = ArraySpec(_FLOATS + _INTEGERS, batched=False, written=True)
-_CACHE_BYTES = 48
-"""sizeof(Cache). The caches are listed in the kernel's parameters, so a call uploads nothing."""
+_CACHE = ArraySpec(_FLOATS + _INTEGERS, batched=False, written=True, optional=True, repeated=True)
 
 _BY_CACHES = {
     most: Variant("kv/compact_kv.cuh", f"compact_kv<256, {most}, 1040>", 256, 1040) for most in (64, 192, 640)
 }
 _ADVANCE = Variant("kv/compact_kv.cuh", "advance_lengths<128>", 128)
 
+_DESCRIBED = Struct(
+    "kv/compact_kv.cuh", "Cache", bytes=ARRAY, pages="int32", runs="int32", run_bytes="int32", scales_at="int32"
+)
+_LISTS = {most: Struct("kv/compact_kv.cuh", f"Caches<{most}>", list=(_DESCRIBED, most)) for most in _BY_CACHES}
+"""The caches are listed in the kernel's parameters, so a call uploads nothing."""
+
 
 class Options(NamedTuple):
     layouts: tuple[str, ...] | None
-    in_place: bool
+    in_place: bool = False
     """Whether the new lengths overwrite something that the moves read."""
 
 
 class CompactKv(Operation):
     name = "compact_kv"
+    inputs = {
+        "accepted.counts": COUNT,
+        "accepted.path": INDEX,
+        "block_table": INDEX,
+        "prefix_lens": COUNT,
+        "caches": _CACHE,
+    }
     outputs = {"new_lens": INDEX}
+    options = Options
     variants = (*_BY_CACHES.values(), _ADVANCE)
+    sees_addresses = True
 
-    def __init__(self, numbers: Sequence[int]) -> None:
-        """`numbers` are the caches' places in the caller's list."""
-        self.inputs = {"accepted.counts": COUNT, "accepted.path": INDEX, "block_table": INDEX, "prefix_lens": COUNT}
-        self.inputs |= {f"caches[{number}]": _CACHE for number in numbers}
+    def resolve_aliases(
+        self, inputs: tuple[Any, ...], options: Options, out: tuple[Any, ...] | None
+    ) -> tuple[tuple[Any, ...], Options]:
+        counts, path, block_table, prefix_lens, *caches = inputs
+        distinct, layouts = _distinct(caches), options.layouts
+        if layouts is not None:
+            layouts = tuple([layout for layout, cache in zip(layouts, distinct, strict=True) if cache is not None])
+        in_place = out is not None and _overlaps(out[0], prefix_lens, counts)
+        return (counts, path, block_table, prefix_lens, *distinct), Options(layouts, in_place)
 
     def output_shapes(self, call: Call, options: Options) -> Sequence[Shape]:
         (length,) = call.split_batch(call.path, "L + 1")
@@ -68,18 +85,17 @@ class CompactKv(Operation):
             raise ValueError(f"accepted.path is {length} long; it should be from 1 to {MAX_DEPTH + 1}")
         check_table_shape(call, call.block_table)
         call.expect_per_request(call.counts, call.prefix_lens)
-        _page_bits(call.inputs[4:], options)
+        _page_bits(call.repeated, options)
         return [call.batch_shape]
 
     def steps(self, call: Call, options: Options, device: Device) -> Sequence[Step]:
-        caches, length, (new_lens,) = call.inputs[4:], call.path.shape[-1], call.outputs
+        caches, length, new_lens = call.repeated, call.path.shape[-1], call.outputs["new_lens"]
         table = block_table_argument(call, _page_bits(caches, options))
         described = [_cache_argument(*pair) for pair in zip(caches, _layouts(caches, options), strict=True)]
         steps = []
         for first in range(0, len(caches), max(_BY_CACHES)):
             listed = described[first : first + max(_BY_CACHES)]
             room = min(most for most in _BY_CACHES if most >= len(listed))
-            fields = (*(field for cache in listed for field in cache), bytes((room - len(listed)) * _CACHE_BYTES))
             arguments = (
                 call.counts,
                 call.path,
@@ -88,7 +104,7 @@ class CompactKv(Operation):
                 new_lens,
                 length,
                 not options.in_place,
-                fields,
+                _LISTS[room](list=listed),
             )
             steps.append(Step(_BY_CACHES[room], (len(listed), call.batch), arguments))
         if options.in_place:
@@ -97,7 +113,7 @@ class CompactKv(Operation):
         return steps
 
     def check_values(self, arrays: Sequence[Array], options: Options) -> None:
-        counts, path, block_table, prefix_lens, *caches = arrays
+        counts, path, block_table, prefix_lens, *caches = (array for array in arrays if array is not None)
         length = path.shape[-1]
         refuse_where("accepted.counts", counts, (counts < 0) | (counts > length), f"it should be from 0 to {length}")
         paths, tables = np.atleast_2d(path, block_table)
@@ -113,12 +129,11 @@ class CompactKv(Operation):
         refuse_where("block_table", block_table, outside, f"it is in use, so it should be below the {pages} pages")
 
     def reference(self, arrays: Sequence[Array], options: Options) -> Sequence[Array]:
-        counts, path, block_table, prefix_lens, *caches = arrays
+        counts, path, block_table, prefix_lens, *caches = (array for array in arrays if array is not None)
         return reference.compact_kv(counts, path, block_table, prefix_lens, caches, _layouts(caches, options))
 
 
-_operation = functools.lru_cache(maxsize=64)(CompactKv)
-OPERATION = _operation((0,))
+OPERATION = CompactKv()
 
 
 def compact_kv(
@@ -138,37 +153,36 @@ def compact_kv(
     `layouts` gives "rows" or "index_fp8" for each cache, and is required if one is uint8. The result is as if all
     sources were read first, and `out=prefix_lens` is allowed.
     """
-    if not isinstance(caches, list | tuple):
+    if not isinstance(caches, (list, tuple)):
         raise TypeError(f"caches is a {type(caches).__name__}; it should be a list of caches, such as [cache]")
     if not caches:
         raise ValueError("caches is empty; it should hold every layer's cache")
-    if not isinstance(accepted, Accepted):
-        raise TypeError(f"accepted is a {type(accepted).__name__}; it should be an Accepted")
-    if isinstance(out, tuple) and len(out) == 1:
-        (out,) = out
-
-    numbers = _distinct(caches)
+    require_accepted(accepted)
     if layouts is not None:
         _check_layouts(layouts, len(caches))
-        layouts = tuple([layouts[number] for number in numbers])
-    inputs = (accepted.counts, accepted.path, block_table, prefix_lens, *[caches[number] for number in numbers])
-    options = Options(layouts, out is not None and _overlaps(out, prefix_lens, accepted.counts))
-    outs = None if out is None else (out,)
-    return dispatch.run(_operation(numbers), inputs, options, outs, stream, device, workspace)[0]
+    inputs = (accepted.counts, accepted.path, block_table, prefix_lens, *caches)
+    return run(OPERATION, inputs, Options(None if layouts is None else tuple(layouts)), out, stream, device, workspace)[
+        0
+    ]
 
 
-def _distinct(caches: Sequence[Any]) -> tuple[int, ...]:
-    """Layers may share a cache, perhaps as equal views, and it must move only once."""
+def _distinct(caches: Sequence[Any]) -> Sequence[Any]:
+    """Layers may share a cache, perhaps as equal views, and it must move only once. So the repeats become None."""
     last_at = {_address(cache): number for number, cache in enumerate(caches)}
-    if len(last_at) < len(caches):
-        for number, cache in enumerate(caches):
-            other = last_at[_address(cache)]
-            if shape_of("caches", cache) != shape_of("caches", caches[other]):
-                raise ValueError(f"caches[{number}] and caches[{other}] are different views that overlap; list one")
-    return tuple(last_at.values())
+    if None in last_at:
+        raise TypeError(f"caches[{last_at[None]}] is None; it should be an array")
+    if len(last_at) == len(caches):
+        return caches
+    for number, cache in enumerate(caches):
+        other = last_at[_address(cache)]
+        if shape_of("caches", cache) != shape_of("caches", caches[other]):
+            raise ValueError(f"caches[{number}] and caches[{other}] are different views that overlap; list one")
+    return [cache if last_at[_address(cache)] == number else None for number, cache in enumerate(caches)]
 
 
-def _address(cache: Any) -> int:
+def _address(cache: Any) -> int | None:
+    if cache is None:
+        return None
     if isinstance(cache, np.ndarray):
         return cache.ctypes.data
     if type(cache) is DeviceArray:
@@ -177,7 +191,7 @@ def _address(cache: Any) -> int:
 
 
 def _check_layouts(layouts: Any, caches: int) -> None:
-    if not isinstance(layouts, list | tuple):
+    if not isinstance(layouts, (list, tuple)):
         raise TypeError(f"layouts is a {type(layouts).__name__}; it should be a list, with one name for each cache")
     if len(layouts) != caches:
         raise ValueError(f"layouts has {len(layouts)} names; it should have {caches}, one for each cache")
@@ -208,8 +222,7 @@ def _page_bits(caches: Sequence[Operand], options: Options) -> int:
     return page_bits[0]
 
 
-def _cache_argument(cache: Operand, layout: str) -> tuple[Operand, bytes]:
-    """A Cache of kv/compact_kv.cuh."""
+def _cache_argument(cache: Operand, layout: str) -> Filled:
     scales_at, alignment = 0, 1
     if layout == "index_fp8":
         cache = fp8_values(cache)
@@ -227,7 +240,13 @@ def _cache_argument(cache: Operand, layout: str) -> tuple[Operand, bytes]:
             f"{MAX_ROW_BYTES} bytes, with at most one strided axis. Pass a cache with dense rows"
         )
     as_bytes = view(cache, (*shape[:2], runs, run_bytes), (*strides[:2], run_stride, 1), "uint8")
-    return aligned(as_bytes, alignment), struct.pack("4i", min(shape[0], 2**31 - 1), runs, run_bytes, scales_at)
+    return _DESCRIBED(
+        bytes=aligned(as_bytes, alignment),
+        pages=min(shape[0], 2**31 - 1),
+        runs=runs,
+        run_bytes=run_bytes,
+        scales_at=scales_at,
+    )
 
 
 def _overlaps(out: Any, *inputs: Any) -> bool:

@@ -1,7 +1,6 @@
 """The layouts of a paged cache, and operands reshaped to the few forms that its kernels take."""
 
 import dataclasses
-import struct
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,12 +8,15 @@ import numpy as np
 
 from rtkernels.dispatch.convert import as_array
 from rtkernels.dispatch.operation import Array, ArraySpec, Call, Operand, Shape
+from rtkernels.dispatch.structs import INDICES, Filled, Struct
 from rtkernels.ops.kv.paging import check_page_size
 from rtkernels.reference.kv import FP8_KEY_BYTES, KEY_WIDTH, page_size_of
 from rtkernels.runtime.layout import layout_of
 
 LAYOUTS = ("rows", "index_fp8")
 HALF_TYPES = {"bfloat16": "rtkernels::bf16", "float16": "rtkernels::fp16"}
+
+_BLOCK_TABLE = Struct("kv/pages.cuh", "BlockTable", pages=INDICES, max_pages="int32", page_bits="int32")
 
 
 def check_cache(cache: Operand, layout: str) -> int:
@@ -37,7 +39,7 @@ def like_cache(name: str, rows: Any, cache_name: str, cache: Array) -> Any:
     """Host rows of a wider type are rounded to a host cache's 16 bits."""
     if cache.dtype.name not in HALF_TYPES:
         raise TypeError(f"{cache_name} is {cache.dtype}; it should be {' or '.join(HALF_TYPES)}")
-    if isinstance(rows, list | np.ndarray):
+    if isinstance(rows, (list, np.ndarray)):
         rows = as_array(name, rows)
         return rows.astype(cache.dtype) if rows.dtype in ("float32", "float64") else rows
     return rows
@@ -69,15 +71,14 @@ def merge_axes(shape: Shape, strides: Sequence[Shape]) -> list[tuple[int, Shape]
 def view(operand: Operand, shape: Shape, strides: Shape, dtype: str | None = None) -> Operand:
     """The same address under another layout, for a step's arguments."""
     layout = layout_of(shape, strides, np.dtype(dtype or operand.layout.dtype), operand.layout.ordinal)
-    element = operand.element if dtype is None else ArraySpec((dtype,), batched=False)
-    return dataclasses.replace(operand, layout=layout, element=element)
+    spec = operand.spec if dtype is None else ArraySpec((dtype,), batched=False)
+    return dataclasses.replace(operand, layout=layout, spec=spec)
 
 
-def block_table_argument(call: Call, page_bits: int) -> tuple[Operand, bytes]:
-    """A BlockTable of kv/pages.cuh."""
-    return call.block_table, struct.pack("2i", call.block_table.shape[-1], page_bits)
+def block_table_argument(call: Call, page_bits: int) -> Filled:
+    return _BLOCK_TABLE(pages=call.block_table, max_pages=call.block_table.shape[-1], page_bits=page_bits)
 
 
 def aligned(operand: Operand, alignment: int) -> Operand:
     """For a step that needs more alignment than the operand's ArraySpec asks of every call."""
-    return dataclasses.replace(operand, element=dataclasses.replace(operand.element, alignment=alignment))
+    return dataclasses.replace(operand, spec=dataclasses.replace(operand.spec, alignment=alignment))

@@ -9,6 +9,7 @@ MAX_PAGE_SIZE = 256
 
 def check_page_size(name: str, page_size: int) -> int:
     """Returns its base-2 logarithm."""
+    page_size = int(page_size)  # if it is symbolic
     if not 1 <= page_size <= MAX_PAGE_SIZE or page_size & (page_size - 1):
         raise ValueError(f"{name} is {page_size}; it should be a power of two from 1 to {MAX_PAGE_SIZE}")
     return page_size.bit_length() - 1

@@ -2,14 +2,14 @@
 
 import math
 import numbers
-import struct
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from rtkernels.dispatch import run as dispatch
 from rtkernels.dispatch.operation import MAX_BATCH, Array, ArraySpec, Call, Operand, Operation, Shape, refuse_where
+from rtkernels.dispatch.run import run
+from rtkernels.dispatch.structs import ARRAY, INDICES, Filled, Struct
 from rtkernels.ops.kv.layouts import HALF_TYPES, check_cache, merge_axes, view
 from rtkernels.reference.kv import ROPE_WIDTH, page_size_of
 
@@ -28,6 +28,24 @@ SOURCES = {
     "slots": TOKEN_INDEX,
 }
 
+_STORE = Struct(
+    "kv/store.cuh",
+    "Store<float, rtkernels::bf16>",
+    x=ARRAY,
+    positions=INDICES,
+    slots=INDICES,
+    weight=ARRAY,
+    cos_sin=ARRAY,
+    cache=ARRAY,
+    pages="int64",
+    max_position="uint32",
+    tokens="uint32",
+    page_bits="int32",
+    eps="float32",
+    weight_type="uint8",
+    interleaved="bool",
+)
+
 
 class Options(NamedTuple):
     eps: float
@@ -38,7 +56,7 @@ class Options(NamedTuple):
 class Store(Operation):
     """Its inputs are SOURCES and "cache"."""
 
-    outputs: dict[str, ArraySpec] = {}
+    options = Options
     width: int
     normed_width: int
 
@@ -72,7 +90,7 @@ class Store(Operation):
             raise TypeError(
                 f"out is a {type(out).__name__}; {self.name} writes its cache, so it should be that or None"
             )
-        dispatch.run(self, inputs, options, None, stream, device)
+        run(self, inputs, options, None, stream, device)
 
 
 def store_options(eps: Any, interleaved: Any, hadamard: Any = False) -> Options:
@@ -83,16 +101,28 @@ def store_options(eps: Any, interleaved: Any, hadamard: Any = False) -> Options:
     return Options(float(eps), _flag("interleaved", interleaved), _flag("hadamard", hadamard))
 
 
-def store_argument(call: Call, cache: Operand, options: Options) -> tuple[tuple[Operand | bytes, ...], int, int]:
+def store_argument(call: Call, cache: Operand, options: Options) -> tuple[Filled, int, int]:
     """A Store of kv/store.cuh, for `cache` [pages, page_size, width], and the two lengths that it gives the tokens."""
     weight = call.weight
     weight.expect_dense_rows()
-    views, outer, inner = token_views((call.x, call.positions, call.slots), call.slots.shape)
+    (x, positions, slots), outer, inner = token_views((call.x, call.positions, call.slots), call.slots.shape)
     pages, page_size, _ = cache.shape
-    weight_type = list(C_TYPES).index(weight.layout.dtype.name)
-    sizes = struct.pack("q2Ii", pages, min(call.cos_sin.shape[0], 2**31), inner, page_size.bit_length() - 1)
-    arithmetic = struct.pack("fB?", options.eps, weight_type, options.interleaved)
-    return (*views, weight, call.cos_sin, cache, sizes, arithmetic), outer, inner
+    store = _STORE(
+        x=x,
+        positions=positions,
+        slots=slots,
+        weight=weight,
+        cos_sin=call.cos_sin,
+        cache=cache,
+        pages=pages,
+        max_position=min(call.cos_sin.shape[0], 2**31),
+        tokens=inner,
+        page_bits=page_size.bit_length() - 1,
+        eps=options.eps,
+        weight_type=list(C_TYPES).index(weight.layout.dtype.name),
+        interleaved=options.interleaved,
+    )
+    return store, outer, inner
 
 
 def token_views(operands: Sequence[Operand], tokens: Shape) -> tuple[list[Operand], int, int]:
@@ -123,6 +153,6 @@ def _layout(cache_dtype: np.dtype[Any]) -> str:
 
 
 def _flag(name: str, value: Any) -> bool:
-    if not isinstance(value, int | np.bool_):
+    if not isinstance(value, (int, np.bool_)):
         raise TypeError(f"{name} is {value!r}, a {type(value).__name__}; it should be True or False")
     return bool(value)

@@ -4,12 +4,12 @@ import dataclasses
 import itertools
 import math
 import numbers
-import struct
 from typing import Any
 
 import numpy as np
 
-from rtkernels.dispatch.operation import Array, ArraySpec, Call, Operand, Shape, refuse_where
+from rtkernels.dispatch.operation import Array, ArraySpec, Call, Operand, Shape, optional, refuse_where
+from rtkernels.dispatch.structs import ARRAY, Filled, Struct
 from rtkernels.reference.logits import MOST_TEMPERATURE
 from rtkernels.runtime.layout import CONSTANT, layout_of
 
@@ -19,7 +19,11 @@ PACK, TILE = 8, 1024
 
 C_TYPES = {"float32": "float", "bfloat16": "rtkernels::bf16", "float16": "rtkernels::fp16"}
 LOGITS = ArraySpec(tuple(C_TYPES))
-TEMPERATURES = ArraySpec(("float32",), per_request=True)
+TEMPERATURES = optional(ArraySpec(("float32",), per_request=True))
+
+_DIVISOR = Struct("logits/rows.cuh", "Divisor", divisor="uint32", multiplier="uint32", shift="uint32")
+_AXES = Struct("logits/rows.cuh", "Axes", middle=_DIVISOR, inner=_DIVISOR, tiles=_DIVISOR, rows="uint32", vocab="int32")
+_TEMPERATURE = Struct("logits/rows.cuh", "Temperature", each=ARRAY, all="float32")
 
 _TEMPERATURE_RANGE = "it should be from 0 to 1e30"
 
@@ -39,9 +43,9 @@ class Rows:
             raise ValueError(f"logits has {self.count:,} rows; it should have at most {(1 << 31) // self.tiles - 1:,}")
 
     @property
-    def axes(self) -> bytes:
-        """An Axes of logits/rows.cuh."""
-        return b"".join(map(_divisor, (*self._shape[1:], self.tiles))) + struct.pack("Ii", self.count, self.vocab)
+    def axes(self) -> Filled:
+        middle, inner, tiles = map(_divisor, (*self._shape[1:], self.tiles))
+        return _AXES(middle=middle, inner=inner, tiles=tiles, rows=self.count, vocab=self.vocab)
 
     def view(self, operand: Operand) -> Operand:
         """An array that starts with the logits' outer axes, with those as the kernels' three."""
@@ -59,14 +63,14 @@ class Rows:
                 "spaced, as if they were one. Pass a contiguous copy, such as tensor.contiguous()"
             )
         strides = (axes[0][1] * self._request_axes, middle[-1][1], inner[1])
-        last = () if "int64" in operand.element.dtypes else (layout.shape[rank:] or (1,))  # Indices have three axes
+        last = () if "int64" in operand.spec.dtypes else (layout.shape[rank:] or (1,))  # Indices have three axes
         layout = layout_of(self._shape + last, strides + (1,) * len(last), layout.dtype, layout.ordinal)
-        return dataclasses.replace(operand, layout=layout, element=dataclasses.replace(operand.element, batched=False))
+        return dataclasses.replace(operand, layout=layout, spec=dataclasses.replace(operand.spec, batched=False))
 
 
-def _divisor(length: int) -> bytes:
+def _divisor(length: int) -> Filled:
     shift = (length - 1).bit_length()
-    return struct.pack("3I", length, (1 << 32 + shift) // length - (1 << 32) + 1, shift)
+    return _DIVISOR(divisor=length, multiplier=(1 << 32 + shift) // length - (1 << 32) + 1, shift=shift)
 
 
 def split_vocab(call: Call) -> tuple[Shape, int]:
@@ -79,27 +83,27 @@ def split_vocab(call: Call) -> tuple[Shape, int]:
 
 
 def split_temperature(given: Any) -> tuple[Any, float | None]:
-    """The input and the option that stand for it: an array and None, or a placeholder and the number."""
+    """The input and the option that stand for it: an array and None, or None and the number."""
     if type(given) is not float:
-        if given is None or isinstance(given, bool | str):
+        if given is None or isinstance(given, (bool, str)):
             raise TypeError(f"temperature is {given!r}; it should be a number, or an array of one a request")
-        if not isinstance(given, numbers.Real | np.generic):
+        if not isinstance(given, (numbers.Real, np.generic)):
             return given, None
     number = float(given)
     if not 0 <= number <= 1e30:
         raise ValueError(f"temperature is {given}; {_TEMPERATURE_RANGE}")
-    return 0, number
+    return None, number
 
 
-def temperature_argument(call: Call, number: float | None) -> tuple[Operand, bytes]:
-    """A Temperature of logits/rows.cuh."""
-    return call.temperature, struct.pack("f", -1 if number is None else number)
+def temperature_argument(call: Call, number: float | None) -> Filled:
+    return _TEMPERATURE(each=call.temperature, all=-1 if number is None else number)
 
 
-def check_temperatures(temperatures: Array) -> None:
-    good = (temperatures >= 0) & (temperatures <= MOST_TEMPERATURE)
-    refuse_where("temperature", temperatures, ~good, _TEMPERATURE_RANGE)
+def check_temperatures(temperatures: Array | None) -> None:
+    if temperatures is not None:
+        good = (temperatures >= 0) & (temperatures <= MOST_TEMPERATURE)
+        refuse_where("temperature", temperatures, ~good, _TEMPERATURE_RANGE)
 
 
-def host_temperatures(temperatures: Array, number: float | None) -> Array:
-    return temperatures if number is None else np.full(len(temperatures), number, np.float32)
+def host_temperatures(logits: Array, temperatures: Array, number: float | None) -> Array:
+    return temperatures if number is None else np.full(len(logits), number, np.float32)

@@ -1,13 +1,25 @@
 """sample_tokens: one token for each row of logits."""
 
-import struct
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from rtkernels.dispatch import run as dispatch
-from rtkernels.dispatch.operation import INT32, Array, ArraySpec, Call, Operation, Shape, Step, Variant, integer
+from rtkernels.dispatch.operation import (
+    INT32,
+    Array,
+    ArraySpec,
+    Call,
+    Operation,
+    Serves,
+    Shape,
+    Step,
+    Variant,
+    integer,
+    optional,
+)
+from rtkernels.dispatch.run import run
+from rtkernels.dispatch.structs import INDICES, Struct
 from rtkernels.dispatch.workspace import Workspace
 from rtkernels.ops.logits.rows import (
     C_TYPES,
@@ -23,21 +35,24 @@ from rtkernels.ops.logits.rows import (
 from rtkernels.reference import logits as reference
 from rtkernels.runtime.device import Device
 
-Options = tuple[float | None, bool]
-"""The temperature if it is one number, and whether positions were given."""
+_POSITIONS = Struct("logits/sample_tokens.cuh", "Positions", given=INDICES, kind="int32")
+_ROW_INDEX, _ONE_FOR_ALL, _ONE_EACH = range(3)
 
-_ROW_INDEX, _ONE_FOR_ALL, _ONE_EACH = (struct.pack("i", kind) for kind in range(3))
-"""The kinds of Positions in logits/sample_tokens.cuh."""
+
+class Options(NamedTuple):
+    one_temperature: float | None
 
 
 def _sample(dtype: str, threads: int) -> Variant:
-    return Variant("logits/sample_tokens.cuh", f"sample_tiles<{C_TYPES[dtype]}, {threads}>", threads)
+    return Variant(
+        "logits/sample_tokens.cuh", f"sample_tiles<{C_TYPES[dtype]}, {threads}>", threads, serves=Serves(dtype)
+    )
 
 
 def _argmax(dtype: str, blocks: int, threads: int, loads: int) -> Variant:
     shared_bytes = blocks * threads // 4 + 8
     entry = f"sm90_argmax<{C_TYPES[dtype]}, {blocks}, {threads}, {loads}, {shared_bytes}>"
-    return Variant("logits/sm90_argmax.cuh", entry, threads, shared_bytes, only_arch="sm_90a")
+    return Variant("logits/sm90_argmax.cuh", entry, threads, shared_bytes, only_arch="sm_90a", serves=Serves(dtype))
 
 
 _CLUSTER = 8
@@ -57,31 +72,37 @@ class SampleTokens(Operation):
     inputs = {
         "logits": LOGITS,
         "temperature": TEMPERATURES,
-        "seeds": ArraySpec(("int64", "uint64", "int32"), per_request=True),
-        "positions": ArraySpec(("int64", "int32"), per_request=True),
+        "seeds": optional(ArraySpec(("int64", "uint64", "int32"), per_request=True)),
+        "positions": optional(ArraySpec(("int64", "int32"), per_request=True)),
     }
     outputs = {"tokens": INT32}
+    options = Options
     variants = (*_SAMPLE.values(), _MERGE, *_ARGMAX.values())
 
     def output_shapes(self, call: Call, options: Options) -> Sequence[Shape]:
         outer, _ = split_vocab(call)
         call.expect_per_request(call.temperature, call.seeds)
-        if call.positions.shape:
+        if call.positions is not None and call.positions.shape:
             call.positions.expect(outer, "one for each row of logits")
         return [outer]
 
     def steps(self, call: Call, options: Options, device: Device) -> Sequence[Step]:
-        number, has_positions = options
+        number = options.one_temperature
         rows = Rows(call)
         if not rows.count:
             return []
-        logits, tokens = rows.view(call.logits), rows.view(call.outputs[0])
+        logits, tokens = rows.view(call.logits), rows.view(call.outputs["tokens"])
         if number == 0 and _suits_clusters(rows, device):
             return [Step(_ARGMAX[rows.dtype], rows.count * _CLUSTER, (logits, rows.axes, tokens), _CLUSTER)]
         sample, tiles = _SAMPLE[rows.dtype], rows.count * rows.tiles
         winners = call.scratch((2 * tiles,), "int32")
-        kind = _ONE_EACH if call.positions.shape else _ONE_FOR_ALL if has_positions else _ROW_INDEX
-        noise = (temperature_argument(call, number), call.seeds, (rows.view(call.positions), kind))
+        if call.positions is None:
+            positions = _POSITIONS(given=None, kind=_ROW_INDEX)
+        else:
+            positions = _POSITIONS(
+                given=rows.view(call.positions), kind=_ONE_EACH if call.positions.shape else _ONE_FOR_ALL
+            )
+        noise = (temperature_argument(call, number), call.seeds, positions)
         return [
             Step(sample, -(-32 * tiles // sample.threads), (logits, rows.axes, *noise, winners)),
             Step(_MERGE, -(-32 * rows.count // _MERGE.threads), (winners, rows.axes, tokens)),
@@ -91,12 +112,12 @@ class SampleTokens(Operation):
         check_temperatures(arrays[1])
 
     def reference(self, arrays: Sequence[Array], options: Options) -> Sequence[Array]:
-        (logits, temperatures, seeds, positions), (number, has_positions) = arrays, options
+        (logits, temperatures, seeds, positions), number = arrays, options.one_temperature
         outer = logits.shape[:-1]
-        if not has_positions:
+        if positions is None:
             positions = np.arange(np.prod(outer)).reshape(outer)
         positions = np.broadcast_to(positions.T, outer[::-1]).T  # one number arrives as one a request
-        return [reference.sample_tokens(logits, host_temperatures(temperatures, number), seeds, positions)]
+        return [reference.sample_tokens(logits, host_temperatures(logits, temperatures, number), seeds, positions)]
 
 
 OPERATION = SampleTokens()
@@ -120,18 +141,14 @@ def sample_tokens(
     in the batch stands in, so change the seeds at each step.
     """
     temperatures, number = split_temperature(temperature)
-    if seeds is None:
-        if number != 0:
-            raise ValueError(
-                f"seeds is None, but temperature is {'an array' if number is None else number}; "
-                "seeds should hold a 64-bit integer for each request"
-            )
-        seeds = 0
-    elif isinstance(seeds, int | np.integer):
+    if seeds is None and number != 0:
+        raise ValueError(
+            f"seeds is None, but temperature is {'an array' if number is None else number}; "
+            "seeds should hold a 64-bit integer for each request"
+        )
+    if isinstance(seeds, (int, np.integer)):
         seeds = (integer("seeds", seeds, -(2**63), 2**64 - 1) + 2**63) % 2**64 - 2**63
-    elif isinstance(seeds, list | tuple) and all(type(seed) is int and -(2**63) <= seed < 2**64 for seed in seeds):
+    elif isinstance(seeds, (list, tuple)) and all(type(seed) is int and -(2**63) <= seed < 2**64 for seed in seeds):
         seeds = np.array([seed % 2**64 for seed in seeds], np.uint64)  # NumPy might make floats of them
-    if out is not None:
-        out = tuple(out) if isinstance(out, tuple | list) and len(out) == 1 else (out,)
-    inputs = (logits, temperatures, seeds, 0 if positions is None else positions)
-    return dispatch.run(OPERATION, inputs, (number, positions is not None), out, stream, device, workspace)[0]
+    inputs = (logits, temperatures, seeds, positions)
+    return run(OPERATION, inputs, Options(number), out, stream, device, workspace)[0]

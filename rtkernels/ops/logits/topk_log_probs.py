@@ -1,12 +1,24 @@
 """topk_log_probs: the most probable tokens of each row of logits."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from rtkernels.dispatch import run as dispatch
-from rtkernels.dispatch.operation import FLOAT32, INT32, Array, Call, Operand, Operation, Shape, Step, Variant, integer
+from rtkernels.dispatch.operation import (
+    FLOAT32,
+    INT32,
+    Array,
+    Call,
+    Operand,
+    Operation,
+    Serves,
+    Shape,
+    Step,
+    Variant,
+    integer,
+)
+from rtkernels.dispatch.run import run
 from rtkernels.dispatch.workspace import Workspace
 from rtkernels.ops.logits.rows import (
     C_TYPES,
@@ -26,19 +38,23 @@ from rtkernels.runtime.device import Device
 
 MAX_K = 2048
 
-Options = tuple[int, float | None]
-"""k, and the temperature if it is one number."""
+
+class Options(NamedTuple):
+    k: int
+    one_temperature: float | None
 
 
 def _summarize(dtype: str, threads: int) -> Variant:
-    return Variant("logits/summarize_tiles.cuh", f"summarize_tiles<{C_TYPES[dtype]}, {threads}>", threads)
+    return Variant(
+        "logits/summarize_tiles.cuh", f"summarize_tiles<{C_TYPES[dtype]}, {threads}>", threads, serves=Serves(dtype)
+    )
 
 
 def _select(dtype: str, threads: int, packs: int) -> Variant:
     size = np.dtype(dtype).itemsize
     shared_bytes = packs * ((PACK + 2) * size + 4) + 2080 * size + 1024
     entry = f"select_top_k<{C_TYPES[dtype]}, {threads}, {packs}, {shared_bytes}>"
-    return Variant("logits/select_top_k.cuh", entry, threads, shared_bytes)
+    return Variant("logits/select_top_k.cuh", entry, threads, shared_bytes, serves=Serves(dtype))
 
 
 _SUMMARIZE = {dtype: _summarize(dtype, 128) for dtype in C_TYPES}
@@ -80,23 +96,24 @@ class TopkLogProbs(Operation):
     name = "topk_log_probs"
     inputs = {"logits": LOGITS, "temperature": TEMPERATURES}
     outputs = {"log_probs": FLOAT32, "token_ids": INT32}
+    options = Options
     variants = (*_SUMMARIZE.values(), *(variant for sizes in _SELECT.values() for variant in sizes.values()))
 
     def output_shapes(self, call: Call, options: Options) -> Sequence[Shape]:
         outer, vocab = split_vocab(call)
-        check_k(options[0], vocab)
+        check_k(options.k, vocab)
         call.expect_per_request(call.temperature)
-        return [(*outer, options[0])] * 2
+        return [(*outer, options.k)] * 2
 
     def steps(self, call: Call, options: Options, device: Device) -> Sequence[Step]:
-        return top_k_steps(call, options, *call.outputs)
+        return top_k_steps(call, options, **call.outputs)
 
     def check_values(self, arrays: Sequence[Array], options: Options) -> None:
         check_temperatures(arrays[1])
 
     def reference(self, arrays: Sequence[Array], options: Options) -> Sequence[Array]:
         (logits, temperatures), (k, number) = arrays, options
-        return reference.topk_log_probs(logits, host_temperatures(temperatures, number), k)
+        return reference.topk_log_probs(logits, host_temperatures(logits, temperatures, number), k)
 
 
 OPERATION = TopkLogProbs()
@@ -118,10 +135,6 @@ def topk_log_probs(
     `temperature` is a number or one for each request, which is axis 0.
     """
     temperatures, number = split_temperature(temperature)
-    if out is not None:
-        if not isinstance(out, tuple | list) or len(out) != 2:
-            raise TypeError(f"out is a {type(out).__name__}; it should be a tuple of log_probs, token_ids")
-        out = tuple(out)
-    options = (integer("k", k, 1, MAX_K), number)
-    log_probs, token_ids = dispatch.run(OPERATION, (logits, temperatures), options, out, stream, device, workspace)
+    options = Options(integer("k", k, 1, MAX_K), number)
+    log_probs, token_ids = run(OPERATION, (logits, temperatures), options, out, stream, device, workspace)
     return log_probs, token_ids

@@ -1,10 +1,8 @@
 """accept_tree: the path that the target model agrees with."""
 
-import struct
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-from rtkernels.dispatch import run as dispatch
 from rtkernels.dispatch.operation import (
     COUNT,
     INDEX,
@@ -17,12 +15,13 @@ from rtkernels.dispatch.operation import (
     integer,
     refuse_where,
 )
+from rtkernels.dispatch.run import run
+from rtkernels.dispatch.structs import ARRAY, Struct
 from rtkernels.ops.results import (
     ACCEPTED_FIELDS,
     MAX_DEPTH,
     Accepted,
     Tree,
-    accepted_out,
     accepted_shapes,
     require_tree,
 )
@@ -33,8 +32,13 @@ from rtkernels.runtime.device import Device
 
 MAX_STOP_TOKENS = 63
 
-Options = tuple[tuple[int, ...], int]
-"""The stop tokens and the tree's max_depth."""
+_ACCEPTED = Struct("tree/accept_tree.cuh", "Accepted", **dict.fromkeys(ACCEPTED_FIELDS, ARRAY))
+_STOP_TOKENS = Struct("tree/accept_tree.cuh", "StopTokens", count="int32", tokens=("int32", MAX_STOP_TOKENS))
+
+
+class Options(NamedTuple):
+    stop_tokens: tuple[int, ...]
+    max_depth: int
 
 
 def _variant(threads: int, nodes: int) -> Variant:
@@ -55,6 +59,8 @@ class AcceptTree(Operation):
         "max_tokens": COUNT,
     }
     outputs = ACCEPTED_FIELDS
+    options = Options
+    result = Accepted
     why_that_shape = "for this batch and tree.max_depth"
     variants = tuple(_BY_NODES.values())
 
@@ -62,17 +68,15 @@ class AcceptTree(Operation):
         check_tree_shapes(call, call.tokens, call.parents, call.sizes)
         call.target_tokens.expect(call.tokens.shape, "one token for each node of the tree")
         call.expect_per_request(call.max_tokens)
-        return accepted_shapes(call.batch_shape, options[1])
+        return accepted_shapes(call.batch_shape, options.max_depth)
 
     def steps(self, call: Call, options: Options, device: Device) -> Sequence[Step]:
         stop_tokens, max_depth = options
         nodes = call.tokens.shape[-1]
         variant = next(variant for most, variant in _BY_NODES.items() if nodes <= most)
-        stops = struct.pack(f"{1 + len(stop_tokens)}i", len(stop_tokens), *stop_tokens).ljust(
-            4 + 4 * MAX_STOP_TOKENS, b"\0"
-        )
-        arrays = (call.tokens, call.parents, call.sizes, call.target_tokens, call.max_tokens, call.outputs)
-        return [Step(variant, call.batch, (*arrays, stops, nodes, max_depth))]
+        stops = _STOP_TOKENS(count=len(stop_tokens), tokens=stop_tokens)
+        arrays = (call.tokens, call.parents, call.sizes, call.target_tokens, call.max_tokens)
+        return [Step(variant, call.batch, (*arrays, _ACCEPTED(**call.outputs), stops, nodes, max_depth))]
 
     def check_values(self, arrays: Sequence[Array], options: Options) -> None:
         _, parents, sizes, _, max_tokens = arrays
@@ -99,21 +103,21 @@ def accept_tree(
 ) -> Accepted:
     """Walk from the root: emit the node's target token, and go on to the first child that holds it.
 
-    `target_tokens` [B, N] is the target model's token after each node. The walk also ends after one of `stop_tokens`,
-    or after `max_tokens[b]` tokens; 0 there marks a padding request.
+    `target_tokens`, int32 or int64 [B, N], is the target model's token after each node. The walk also ends after one
+    of `stop_tokens`, at most 63 Python integers, or after `max_tokens` [B] tokens; 0 there marks a padding request.
     """
     require_tree(tree)
     depth = integer("tree.max_depth", tree.max_depth, 0, MAX_DEPTH)
-    options = (() if stop_tokens is None else _stop_tokens(stop_tokens), depth)
+    options = Options(() if stop_tokens is None else _stop_tokens(stop_tokens), depth)
     if max_tokens is None or (type(max_tokens) is int and max_tokens > depth):
         max_tokens = depth + 1
     inputs = (tree.tokens, tree.parents, tree.sizes, target_tokens, max_tokens)
-    arrays = dispatch.run(OPERATION, inputs, options, accepted_out(out), stream, device)
+    arrays = run(OPERATION, inputs, options, out, stream, device)
     return out if isinstance(out, Accepted) else Accepted(*arrays)
 
 
 def _stop_tokens(given: Any) -> tuple[int, ...]:
-    if not isinstance(given, list | tuple):
+    if not isinstance(given, (list, tuple)):
         if is_device_array(given):
             raise TypeError("stop_tokens is a device array; it should be a Python sequence, as it is fixed at launch")
         given = list(given) if isinstance(given, Iterable) else [given]

@@ -1,11 +1,10 @@
 """build_tree: the best tree of continuations for a draft."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from rtkernels.dispatch import run as dispatch
 from rtkernels.dispatch.convert import shape_of
 from rtkernels.dispatch.operation import (
     COUNT,
@@ -20,7 +19,8 @@ from rtkernels.dispatch.operation import (
     integer,
     refuse_where,
 )
-from rtkernels.ops.results import MAX_BUDGET, MAX_DEPTH, TREE_FIELDS, Tree, as_tree, tree_out, tree_shapes
+from rtkernels.dispatch.run import run
+from rtkernels.ops.results import MAX_BUDGET, MAX_DEPTH, TREE, TREE_FIELDS, Tree, as_tree, tree_shapes
 from rtkernels.reference import tree as reference
 from rtkernels.runtime.device import Device
 
@@ -40,14 +40,20 @@ _BY_NODES = {
 }
 
 
+class Options(NamedTuple):
+    budget: int
+
+
 class BuildTree(Operation):
     name = "build_tree"
     inputs = {"log_probs": FLOAT32, "token_ids": INDEX, "root_tokens": COUNT, "budgets": COUNT}
     outputs = TREE_FIELDS
+    options = Options
+    result = Tree
     variants = tuple(_BY_NODES.values())
     status_output = list(TREE_FIELDS).index("status")
 
-    def output_shapes(self, call: Call, budget: int) -> Sequence[Shape]:
+    def output_shapes(self, call: Call, options: Options) -> Sequence[Shape]:
         levels, width = call.split_batch(call.log_probs, "L, K")
         if not (1 <= levels <= MAX_DEPTH and 1 <= width <= MAX_WIDTH):
             raise ValueError(
@@ -56,15 +62,15 @@ class BuildTree(Operation):
             )
         call.token_ids.expect(call.log_probs.shape, "like log_probs")
         call.expect_per_request(call.root_tokens, call.budgets)
-        return tree_shapes(call.batch_shape, budget + 1)
+        return tree_shapes(call.batch_shape, options.budget + 1)
 
-    def steps(self, call: Call, budget: int, device: Device) -> Sequence[Step]:
-        variant = next(variant for nodes, variant in _BY_NODES.items() if budget < nodes)
+    def steps(self, call: Call, options: Options, device: Device) -> Sequence[Step]:
+        variant = next(variant for nodes, variant in _BY_NODES.items() if options.budget < nodes)
         levels, width = call.log_probs.shape[-2:]
-        arrays = (call.log_probs, call.token_ids, call.root_tokens, call.budgets, call.outputs)
-        return [Step(variant, call.batch, (*arrays, levels, width, budget))]
+        arrays = (call.log_probs, call.token_ids, call.root_tokens, call.budgets, TREE(**call.outputs))
+        return [Step(variant, call.batch, (*arrays, levels, width, options.budget))]
 
-    def check_values(self, arrays: Sequence[Array], budget: int) -> None:
+    def check_values(self, arrays: Sequence[Array], options: Options) -> None:
         log_probs, _, _, budgets = arrays
         refuse_where("log_probs", log_probs, np.isnan(log_probs), "it should be a log-probability, or -inf")
         advice = (
@@ -81,9 +87,9 @@ class BuildTree(Operation):
         )
         refuse_where("budgets", budgets, budgets < 0, "it should be 0 or more")
 
-    def reference(self, arrays: Sequence[Array], budget: int) -> Sequence[Array]:
+    def reference(self, arrays: Sequence[Array], options: Options) -> Sequence[Array]:
         log_probs, token_ids, root_tokens, budgets = arrays
-        return reference.build_tree(log_probs, token_ids, root_tokens, budgets, budget)
+        return reference.build_tree(log_probs, token_ids, root_tokens, budgets, options.budget)
 
 
 OPERATION = BuildTree()
@@ -102,11 +108,12 @@ def build_tree(
 ) -> Tree:
     """The root and the `budget` most probable paths through a draft, best first.
 
-    `log_probs` and `token_ids` are [B, L, K] or [L, K], descending along K. `budgets` [B] lowers single requests'
-    budgets. A path's score is its log-probs summed in float64; equal scores go in lexicographic order of ranks.
+    `log_probs` (float32) and `token_ids` (int32 or int64) are [B, L, K] or [L, K], descending along K. `root_tokens`
+    and `budgets`, which lowers single requests' budgets, are integers [B]. A path's score is its log-probs summed in
+    float64; equal scores go in lexicographic order of ranks. Returns a Tree of N = budget + 1 nodes.
     """
     budget = integer("budget", budget, 0, MAX_BUDGET)
     budgets = budget if budgets is None else min(budgets, budget) if type(budgets) is int else budgets
     inputs = (log_probs, token_ids, 0 if root_tokens is None else root_tokens, budgets)
-    arrays = dispatch.run(OPERATION, inputs, budget, tree_out(out), stream, device)
+    arrays = run(OPERATION, inputs, Options(budget), out, stream, device)
     return as_tree(arrays, shape_of("log_probs", log_probs)[-2], out)

@@ -1,11 +1,10 @@
 """tree_from_parents: a Tree of any shape, such as EAGLE's, Medusa's or a chain."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from rtkernels.dispatch import run as dispatch
 from rtkernels.dispatch.convert import shape_of
 from rtkernels.dispatch.operation import (
     COUNT,
@@ -20,30 +19,37 @@ from rtkernels.dispatch.operation import (
     integer,
     refuse_where,
 )
-from rtkernels.ops.results import MAX_BUDGET, MAX_DEPTH, TREE_FIELDS, Tree, as_tree, tree_out, tree_shapes
+from rtkernels.dispatch.run import run
+from rtkernels.ops.results import MAX_BUDGET, MAX_DEPTH, TREE, TREE_FIELDS, Tree, as_tree, tree_shapes
 from rtkernels.reference import tree as reference
 from rtkernels.runtime.device import Device
 
 _VARIANT = Variant("tree/tree_from_parents.cuh", f"tree_from_parents<512, 2049, {45 << 10}>", 512, 45 << 10)
 
 
+class Options(NamedTuple):
+    max_depth: int
+
+
 class TreeFromParents(Operation):
     name = "tree_from_parents"
     inputs = {"tokens": INDEX, "parents": INDEX, "sizes": COUNT}
     outputs = TREE_FIELDS
+    options = Options
+    result = Tree
     variants = (_VARIANT,)
     status_output = list(TREE_FIELDS).index("status")
 
-    def output_shapes(self, call: Call, max_depth: int) -> Sequence[Shape]:
+    def output_shapes(self, call: Call, options: Options) -> Sequence[Shape]:
         nodes = check_tree_shapes(call, call.tokens, call.parents, call.sizes)
         return tree_shapes(call.batch_shape, nodes)
 
-    def steps(self, call: Call, max_depth: int, device: Device) -> Sequence[Step]:
-        args = (call.tokens, call.parents, call.sizes, call.outputs, call.tokens.shape[-1], max_depth)
+    def steps(self, call: Call, options: Options, device: Device) -> Sequence[Step]:
+        args = (call.tokens, call.parents, call.sizes, TREE(**call.outputs), call.tokens.shape[-1], options.max_depth)
         return [Step(_VARIANT, call.batch, args)]
 
-    def check_values(self, arrays: Sequence[Array], max_depth: int) -> None:
-        _, parents, sizes = arrays
+    def check_values(self, arrays: Sequence[Array], options: Options) -> None:
+        (_, parents, sizes), max_depth = arrays, options.max_depth
         used = check_tree_values("parents", parents, "sizes", sizes)
         above = np.where(used, parents, -1)
         ancestors = above
@@ -51,7 +57,7 @@ class TreeFromParents(Operation):
             ancestors = np.take_along_axis(above, np.maximum(ancestors, 0), -1)
         refuse_where("parents", parents, ancestors >= 0, f"that makes the node deeper than max_depth = {max_depth}")
 
-    def reference(self, arrays: Sequence[Array], max_depth: int) -> Sequence[Array]:
+    def reference(self, arrays: Sequence[Array], options: Options) -> Sequence[Array]:
         return reference.tree_from_parents(*arrays)
 
 
@@ -96,12 +102,13 @@ def tree_from_parents(
     stream: Any = None,
     device: Any = None,
 ) -> Tree:
-    """The Tree with these `tokens` and `parents`, both [B, N] or [N]. The root's parent is -1, and scores are 0.
+    """The Tree with these `tokens` and `parents`, int32 or int64 [B, N] or [N]. The root's parent is -1.
 
-    `sizes` [B] says how many nodes are in use. No node may be deeper than `max_depth`, by default min(N - 1, 64).
+    Scores are 0. `sizes` [B] says how many nodes are in use.
+    No node may be deeper than `max_depth`, by default min(N - 1, 64).
     """
     nodes = (shape_of("tokens", tokens) or (1,))[-1]
     depth = min(max(nodes - 1, 0), MAX_DEPTH) if max_depth is None else integer("max_depth", max_depth, 0, MAX_DEPTH)
     inputs = (tokens, parents, nodes if sizes is None else sizes)
-    arrays = dispatch.run(OPERATION, inputs, depth, tree_out(out), stream, device)
+    arrays = run(OPERATION, inputs, Options(depth), out, stream, device)
     return as_tree(arrays, depth, out)

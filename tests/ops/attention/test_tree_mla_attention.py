@@ -78,7 +78,7 @@ def test_wrong_arguments_are_named(device):
         ({"scale": None}, TypeError, "scale is a NoneType"),
         ({"backend": "flash"}, ValueError, "backend is 'flash'"),
         ({"plan": 0}, TypeError, "plan_attention"),
-        ({"return_lse": True, "out": case.q}, TypeError, "pair"),
+        ({"return_lse": True, "out": case.q}, TypeError, "a tuple of o, lse"),
         ({"workspace": 0}, TypeError, "Workspace"),
     ]:
         with pytest.raises(error, match=message):

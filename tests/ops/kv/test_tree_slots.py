@@ -61,7 +61,7 @@ def test_wild_device_values_give_no_slot(cuda):
         ({"tree": tree_of([[0, -1]], [2])}, ValueError, r"tree.depths\[0, 1\] is -1"),
         ({"tree": tree_of([[0, 1]], [3])}, ValueError, r"tree.sizes\[0\] is 3"),
         ({"tree": [0, 1]}, TypeError, "tree is a list"),
-        ({"out": np.zeros((2, 1, 2), np.int32)}, TypeError, "a tuple of two arrays"),
+        ({"out": np.zeros((2, 1, 2), np.int32)}, TypeError, "a tuple of positions, slots"),
         ({"out": tuple(np.zeros((2, 1, 1), np.int32))}, ValueError, r"out.positions has shape \[1, 1\]"),
     ],
 )

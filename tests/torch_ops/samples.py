@@ -1,0 +1,52 @@
+"""Calls of every operation, as (name, args, kwargs) of tensors."""
+
+import torch
+
+import rtkernels.torch as rkt
+
+NODES, PAGE = 6, 8
+
+
+def samples(where, batch=3):
+    def normal(*shape, dtype=torch.bfloat16):
+        return torch.randn(shape, generator=random).to(where, dtype)
+
+    def integers(values, dtype=torch.int32):
+        return torch.as_tensor(values).to(where, dtype)
+
+    random, pages = torch.Generator().manual_seed(batch), 40
+    draft, logits = normal(batch, 4, 100), normal(batch, NODES, 100)
+    log_probs, token_ids = rkt.topk_log_probs(draft, 5)
+    tree = rkt.build_tree(log_probs, token_ids, NODES - 1)
+    table = integers(torch.randperm(pages, generator=random)[: 4 * batch].view(batch, 4), torch.int64)
+    lens, per_request = integers([9 + 2 * b for b in range(batch)]), normal(batch, dtype=torch.float32).abs()
+    positions, slots = rkt.tree_slots(tree, table, lens, PAGE)
+    targets = tree.tokens.gather(1, tree.first_child.clamp(min=0).long())
+    accepted = rkt.accept_tree(tree, targets)
+    keys, values, latents = normal(pages, PAGE, 2, 64), normal(pages, PAGE, 2, 64), normal(pages, PAGE, 576)
+    q, (k, v) = normal(batch, NODES, 4, 64), normal(batch, NODES, 4, 64).chunk(2, 2)
+    stored = (normal(64, 64, dtype=torch.float32), positions, slots)
+    fp8_keys = torch.zeros(pages, PAGE, 132, dtype=torch.uint8, device=where)
+    plan = rkt.plan_attention(lens, tree, 4, kv_heads=2)
+    return [
+        ("build_tree", (log_probs, token_ids, 40), {"root_tokens": lens, "budgets": 33}),
+        ("build_tree_from_logits", (draft, 7), {"temperature": 0.5}),
+        ("tree_from_parents", (tree.tokens, tree.parents), {"sizes": tree.sizes}),
+        ("accept_tree", (tree, targets), {"stop_tokens": [3, 4], "max_tokens": 2}),
+        ("topk_log_probs", (logits, 3), {"temperature": per_request}),
+        ("sample_tokens", (logits,), {}),
+        ("sample_tokens", (logits,), {"temperature": 0.8, "seeds": lens.long(), "positions": positions}),
+        ("tree_slots", (tree, table, lens, PAGE), {}),
+        ("store_kv", (k, v, slots, keys, values), {}),
+        ("store_mla_kv", (normal(batch, NODES, 576), normal(512), *stored, latents), {"eps": 1e-5}),
+        ("store_index_k", (normal(batch, NODES, 128), normal(128), *stored, fp8_keys), {}),
+        ("compact_kv", ([keys, fp8_keys], accepted, table, lens), {"layouts": ["rows", "index_fp8"]}),
+        ("plan_attention", (lens, tree, 4), {}),
+        ("tree_attention", (q, keys, values, table, lens, tree), {"scale": 0.125, "plan": plan}),
+        ("tree_attention", (q, keys, values, table, lens, tree), {"scale": 0.125, "return_lse": True}),
+        ("tree_mla_attention", (normal(batch, NODES, 2, 576), latents, table, lens, tree), {"scale": 0.05}),
+        ("dense_mask", (tree,), {}),
+        ("additive_mask", (tree, 5, torch.bfloat16), {}),
+        ("to_sglang", (tree, lens), {}),
+        ("accepted_to_sglang", (accepted, tree), {}),
+    ]

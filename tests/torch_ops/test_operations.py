@@ -1,0 +1,110 @@
+"""Each operation as a custom op."""
+
+import copy
+
+import numpy as np
+import pytest
+
+import rtkernels as rk
+from rtkernels.dispatch.convert import as_array
+from tests.support import python
+
+torch = pytest.importorskip("torch")
+
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import rtkernels.torch as rkt
+from tests.torch_ops.samples import samples
+
+NAMES = [name for name, _, _ in samples("cpu")]
+each_sample = pytest.mark.parametrize("index", range(len(NAMES)), ids=NAMES)
+
+
+def tensors(*values):
+    return [leaf for leaf in pytree.tree_leaves(values) if isinstance(leaf, torch.Tensor)]
+
+
+class Recorder(TorchDispatchMode):
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op.namespace == "rtkernels":
+            self.call = op, args
+        return op(*args, **(kwargs or {}))
+
+
+@each_sample
+def test_results_and_mutations_are_the_cores(where, index):
+    name, args, kwargs = samples(where)[index]
+    core = getattr(rk, name, None) or getattr(rk.formats, name)
+    core_args = copy.deepcopy(args)
+    wanted = core(*core_args, **kwargs, device=where)
+    got = getattr(rkt, name)(*args, **kwargs)
+
+    assert type(got) is type(wanted) or isinstance(got, torch.Tensor)
+    for tensor, array in zip(
+        *map(pytree.tree_leaves, ([got, *tensors(args)], [wanted, *tensors(core_args)])), strict=True
+    ):
+        if tensor is not None and name != "plan_attention":  # a plan's unused rows are never written
+            array = as_array("", array.cpu()) if isinstance(array, torch.Tensor) else np.asarray(array)
+            assert tensor.device.type == where and tensor.shape == array.shape
+            assert as_array("", tensor.cpu()).tobytes() == array.tobytes()
+
+
+@each_sample
+def test_opcheck(where, index):
+    name, args, kwargs = samples(where)[index]
+    with Recorder() as recorder:
+        getattr(rkt, name)(*args, **kwargs)
+    assert recorder.call[0].name() == f"rtkernels::{name}"
+    torch.library.opcheck(*recorder.call)
+
+
+@each_sample
+def test_one_trace_serves_every_batch(where, index):
+    graphs = []
+
+    def call(args, kwargs):
+        return getattr(rkt, NAMES[index])(*args, **kwargs)
+
+    compiled = torch.compile(call, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph)
+    for batch in (3, 7, 9):  # the second makes torch take the batch as dynamic
+        _, args, kwargs = samples(where, batch)[index]
+        same_args = copy.deepcopy(args)
+        got, wanted = tensors(compiled(args, kwargs), args), tensors(call(same_args, kwargs), same_args)
+        torch.testing.assert_close(got, wanted, rtol=0, atol=0)
+    assert len(graphs) == 2
+
+
+def test_out_is_filled_and_returned(where):
+    _, args, kwargs = samples(where)[0]
+    wanted = rkt.build_tree(*args, **kwargs)
+    out = pytree.tree_map(torch.zeros_like, wanted)
+    assert rkt.build_tree(*args, **kwargs, out=out) is out
+    torch.testing.assert_close(tensors(out), tensors(wanted))
+
+
+def test_results_carry_no_gradient(where):
+    logits = torch.randn(2, 50, device=where, requires_grad=True)
+    assert not rkt.topk_log_probs(logits, 3)[0].requires_grad
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        ({"logits": np.zeros((2, 5))}, TypeError, "logits is a ndarray; rtkernels.torch takes tensors"),
+        ({"logits": torch.zeros(2, 5, dtype=torch.float64)}, TypeError, "logits is float64"),
+        ({"temperature": torch.ones(3), "seeds": 1}, ValueError, r"temperature has shape \[3\]"),
+        ({"out": torch.zeros(3)}, ValueError, r"out.tokens is \[3\] on cpu; it should be \[2\]"),
+        ({"out": torch.zeros(2)}, TypeError, "out.tokens is torch.float32"),
+        ({"device": "cuda"}, ValueError, "device is 'cuda', but a tensor is on cpu"),
+        ({"stream": "main"}, TypeError, "stream is 'main'"),
+    ],
+)
+def test_wrong_arguments(change, error, message):
+    with pytest.raises(error, match=message):
+        rkt.sample_tokens(**{"logits": torch.zeros(2, 5), **change})
+
+
+def test_only_this_layer_imports_torch():
+    code = "import sys, rtkernels, rtkernels.cli; assert 'torch' not in sys.modules; import rtkernels.torch"
+    assert python("-c", code).stderr == ""
