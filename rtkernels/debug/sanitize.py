@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from xml.etree.ElementTree import ArraySpec, ParseError, XMLPullParser
+from xml.etree.ElementTree import Element, ParseError, XMLPullParser
 
 from rtkernels.debug.source_lines import Index, Stack, stack_of
 from rtkernels.debug.supervised import POLL_SECONDS, Supervised
@@ -105,19 +105,19 @@ def read_report(xml: str, log: str, status: int) -> Report:
     return Report(status, findings, notes)
 
 
-def _records(xml: str) -> Iterator[ArraySpec]:
+def _records(xml: str) -> Iterator[Element]:
     """All whole ones: the file is left unfinished when the sanitizer is killed."""
-    parser: XMLPullParser[ArraySpec] = XMLPullParser()
+    parser: XMLPullParser[Element] = XMLPullParser()
     parser.feed(xml)
     try:
         for event in parser.read_events():
-            if isinstance(element := event[-1], ArraySpec) and element.tag == "record":
+            if isinstance(element := event[-1], Element) and element.tag == "record":
                 yield element
     except ParseError:
         return
 
 
-def _merge(records: Iterator[ArraySpec]) -> list[Finding]:
+def _merge(records: Iterator[Element]) -> list[Finding]:
     merged: dict[object, Finding] = {}
     for record in records:
         kind = record.findtext("kind")
@@ -133,7 +133,7 @@ def _merge(records: Iterator[ArraySpec]) -> list[Finding]:
     return list(merged.values())
 
 
-def _findings(record: ArraySpec) -> Iterator[Finding]:
+def _findings(record: Element) -> Iterator[Finding]:
     block = _index(record.find(".//blockIdx"))
     if (first := record.find("what/thread0")) is not None:
         pair = (first, *record.findall("what/thread1"))
@@ -149,22 +149,22 @@ def _findings(record: ArraySpec) -> Iterator[Finding]:
         yield Finding(problem, _function(record), block, (_access(record),) if in_kernel else ())
 
 
-def _frames(element: ArraySpec) -> list[ArraySpec]:
+def _frames(element: Element) -> list[Element]:
     return [*element.iterfind("where"), *element.iterfind("deviceStack/frame")]
 
 
-def _function(element: ArraySpec) -> str | None:
+def _function(element: Element) -> str | None:
     frames = _frames(element)
     name = frames[-1].findtext("func") if frames else None
     return "a lambda" if name and ")" in name else name  # of which the XML keeps only the parameters' tail
 
 
-def _access(element: ArraySpec) -> Access:
+def _access(element: Element) -> Access:
     places = ((frame.findtext("path"), frame.findtext("line")) for frame in _frames(element))
     stack = stack_of((path, int(line)) for path, line in places if path and line)
     access = element.findtext("access") or element.findtext("direction") or ""
     return Access(access.lower(), stack, _index(element.find(".//threadIdx")))
 
 
-def _index(element: ArraySpec | None) -> Index | None:
+def _index(element: Element | None) -> Index | None:
     return None if element is None else tuple(int(element.findtext(axis, "0")) for axis in "xyz")

@@ -85,7 +85,8 @@ class CustomOp:
         return self._returned(*self._empty_outputs(*self._unpack(args)))
 
     def _unpack(self, args: Sequence[Any]) -> tuple[tuple[Any, ...], Any]:
-        inputs, each = [], iter(args)
+        inputs: list[Any] = []
+        each = iter(args)
         for spec in self.specs:
             value = next(each)
             if spec.per_request and (number := next(each)) is not None:

@@ -1,0 +1,1 @@
+"""Drafters: what proposes the trees that a Generator verifies."""
