@@ -1,7 +1,7 @@
 // Gumbel noise as a function of (seed, position, token). reference/logits.py has the same function.
 #pragma once
 
-#include "../common/types.cuh"
+#include "rows.cuh"
 
 namespace rtkernels::logits {
 
@@ -16,11 +16,6 @@ __device__ inline uint4 philox(uint4 counter, uint2 key) {
   return counter;
 }
 
-// The random words of tokens 4 * quad to 4 * quad + 3.
-__device__ inline uint4 random_words(u64 seed, u64 position, u32 quad) {
-  return philox({quad, 0, u32(position), u32(position >> 32)}, {u32(seed), u32(seed >> 32)});
-}
-
 // -log2(-log2(1 - u)) for a uniform u. Times ln 2, that is Gumbel noise plus a constant. It is always finite.
 // Winners have small u, where a float is finest; 1 - u would round that away, so a series stands in there.
 __device__ inline float gumbel_base2(u32 word) {
@@ -28,5 +23,45 @@ __device__ inline float gumbel_base2(u32 word) {
   const float series = u * fmaf(u, fmaf(u, 1.44269504f / 3, 1.44269504f / 2), 1.44269504f);
   return -fast_log2(u < 0x1p-5f ? series : -fast_log2(1 - u));
 }
+
+// A token's score. The row's greatest score is a draw from softmax(logits / temperature).
+__device__ inline float noisy(float logit, float temperature, u32 word) {
+  return fmaf(gumbel_base2(word), temperature * 0.69314718f, logit);
+}
+
+// No less than noisy() of any lesser logit and any greater word. It takes the first term of the series, less a
+// thousandth for the rounding.
+__device__ inline float noisy_at_most(float logit, float temperature, u32 word) {
+  return fmaf(-fast_log2(fmaf(float(word), 1.441f * 0x1p-32f, 1.441f * 0x1p-33f)), temperature * 0.69314718f, logit);
+}
+
+// The random words of four neighbouring tokens.
+struct Quad {
+  u32 words[4];
+
+  __device__ u32 least() const { return min(min(min(words[0], words[1]), words[2]), words[3]); }
+};
+
+struct RowNoise {
+  u64 seed, position;
+
+  // Of tokens `first` to `first + 3`, where `first` is a multiple of 4.
+  __device__ Quad of_quad(u32 first) const {
+    const uint4 words = philox({first / 4, 0, u32(position), u32(position >> 32)}, {u32(seed), u32(seed >> 32)});
+    return {words.x, words.y, words.z, words.w};
+  }
+};
+
+struct Noise {
+  enum PositionKind : int { kRowIndex, kOneForAll, kOneEach };
+  Indices seeds, positions;
+  PositionKind kind;
+
+  __device__ RowNoise of_row(u32 row_index, Place place) const {
+    const u32 inner = kind == kOneEach ? place.inner : 0;
+    return {u64(seeds(place.request)),
+            kind == kRowIndex ? row_index : u64(positions(place.request, place.middle, inner))};
+  }
+};
 
 }  // namespace rtkernels::logits

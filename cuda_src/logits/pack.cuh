@@ -62,6 +62,11 @@ __device__ float logit_of(u32 key) {
   return F::value(key < F::kSign ? F::kSign | (F::kSign - key) : key - F::kSign);
 }
 
+template <class T>
+__device__ float least_finite() {
+  return Format<T>::value(Format<T>::kSign | (Format<T>::kInfinity - 1));
+}
+
 // Eight logits of type T, or their keys.
 template <class T>
 struct alignas(16) Pack {
@@ -99,11 +104,15 @@ struct alignas(16) Pack {
     return typename F::Bits(word >> i % kPerWord * kBits);
   }
 
-  // NaN only if all eight are.
-  __device__ float max() const {
-    u32 word = words[0];
+  // NaN only if all are.
+  __device__ float max() const { return max_of_words(0, kWords); }
+  __device__ float max_of_half(int half) const { return max_of_words(half * kWords / 2, kWords / 2); }
+
+ private:
+  __device__ float max_of_words(int first, int count) const {
+    u32 word = words[first];
 #pragma unroll
-    for (int i = 1; i < kWords; ++i) word = F::word_max(word, words[i]);
+    for (int i = 1; i < count; ++i) word = F::word_max(word, words[first + i]);
     return F::value(kPerWord == 1 ? word : F::word_max(word, word >> 16 | word << 16));
   }
 };

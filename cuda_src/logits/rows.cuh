@@ -11,7 +11,7 @@ constexpr int kTileLoads = 4;
 constexpr int kTileStep = kWarp * kPack;
 constexpr int kTile = kTileLoads * kTileStep;
 
-// Divides numbers below 2^31 by multiplying. ops/logits.py works out the fields.
+// Divides numbers below 2^31 by multiplying. ops/logits/rows.py works out the fields.
 struct Divisor {
   u32 divisor, multiplier, shift;
 
@@ -41,14 +41,21 @@ struct Axes {
   }
 };
 
+// A setting that is one number for all requests, unless there is an array of one for each.
+struct PerRequest {
+  Array<const float> each;
+  float all;
+
+  __device__ float operator()(u32 request) const { return each.data ? *each.at(request) : all; }
+};
+
 struct Temperature {
   static constexpr float kLeast = 1e-30f, kMost = 1e30f;
-  Array<const float> each;
-  float all;  // negative where each request has its own
+  PerRequest given;
 
   // 0 means argmax. So do NaN and negative values.
   __device__ float operator()(u32 request) const {
-    const float value = all < 0 ? *each.at(request) : all;
+    const float value = given(request);
     return value >= kLeast ? fminf(value, kMost) : 0;
   }
 };

@@ -6,7 +6,7 @@
 //   launch  blocks of kThreads: a warp for each tile of each row, then a warp for each row
 //   ties    go to the lower token id
 //   bad     NaN counts as -inf, and a row with nothing above that gives token 0
-//   PDL     neither touches global memory before its wait
+//   PDL     neither touches global memory before its wait, and the second lets no kernel start before its stores
 #pragma once
 
 #include <rtkernels/pdl.cuh>
@@ -15,16 +15,6 @@
 #include "noise.cuh"
 
 namespace rtkernels::logits {
-
-struct Positions {
-  enum Kind : int { kRowIndex, kOneForAll, kOneEach };
-  Indices given;
-  Kind kind;
-
-  __device__ i64 operator()(u32 row_index, Place place) const {
-    return kind == kRowIndex ? row_index : given(place.request, place.middle, kind == kOneEach ? place.inner : 0);
-  }
-};
 
 // By one warp.
 template <class T>
@@ -35,32 +25,54 @@ __device__ Winner argmax_of_tile(const Row<T>& row, int first) {
   return argmax.winner().against(ends.winner()).of_warp();
 }
 
-// By one warp. Its packs count from token 0, aligned or not, as four tokens share a call of the generator.
+// The best of tokens `first` to `first + 3` whose logits reach `cutoff`. `first` is a multiple of 4.
 template <class T>
-__device__ Winner draw_from_tile(const Row<T>& row, int first, float temperature, u64 seed, u64 position) {
+__device__ Winner draw_from_quad(const Row<T>& row, int first, float temperature, RowNoise noise, float cutoff) {
+  float logits[4];
+#pragma unroll
+  for (int i = 0; i < 4; ++i) logits[i] = Format<T>::value(row.bits(first + i));
+  const Quad quad = noise.of_quad(first);
+  float top = -infinity();
+  int top_token = 0;
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const float score = noisy(logits[i], temperature, quad.words[i]);
+    if (logits[i] >= cutoff && score > top) top = score, top_token = first + i;
+  }
+  return Winner::of(top, top_token);
+}
+
+// By one warp. Its packs count from token 0, aligned or not, as each quad of tokens shares a call of the generator.
+template <class T>
+__device__ Winner draw_from_tile(const Row<T>& row, int first, float temperature, RowNoise noise) {
+  constexpr int kQuads = kTileLoads * kPack / 4;
+  const auto start = [&](u32 quad) { return first + quad / 2 * kTileStep + quad % 2 * 4; };
+  const auto draw = [&](u32 quad) { return draw_from_quad(row, start(quad), temperature, noise, -infinity()); };
   Pack<T> packs[kTileLoads];
   row.load(first, kTileStep, packs);
-  const float scale = temperature * 0.69314718f;
-  float top = -infinity();
-  int top_offset = -first;
+
+  // Bound each quad's scores by its greatest logit with its luckiest word. That costs a fraction of the four scores.
+  float bounds[kQuads], greatest = -infinity();
+  int likeliest = 0;
 #pragma unroll
-  for (int i = 0; i < kTileLoads * kPack; i += 4) {
-    const int offset = i / kPack * kTileStep + i % kPack;
-    if (i % kPack == 0 && first + offset >= row.vocab) break;
-    const uint4 quad = random_words(seed, position, u32(first + offset) / 4);
-    const u32 words[] = {quad.x, quad.y, quad.z, quad.w};
-#pragma unroll
-    for (int j = 0; j < 4; ++j) {
-      const float score = fmaf(gumbel_base2(words[j]), scale, packs[i / kPack].value(i % kPack + j));
-      if (score > top) top = score, top_offset = offset + j;
-    }
+  for (int i = 0; i < kQuads; ++i) {
+    bounds[i] = noisy_at_most(packs[i / 2].max_of_half(i % 2), temperature, noise.of_quad(start(i)).least());
+    if (bounds[i] > greatest) greatest = bounds[i], likeliest = i;
   }
-  return Winner::of(top, first + top_offset).of_warp();
+
+  // Each lane scores its likeliest quad. Seldom does another's bound reach the best of those, and then it is scored
+  // too.
+  Winner best = draw(likeliest).of_warp();
+  const float to_beat = fmaxf(logit_of<float>(best.key), least_finite<float>());
+  const u32 rivals = mask_of([&](int i) { return bounds[i] >= to_beat; }) & ~(1 << likeliest);
+  if (!__any_sync(kAllLanes, rivals != 0)) return best;
+  for_each_bit(rivals, [&](int i) { best = best.against(draw(i)); });
+  return best.of_warp();
 }
 
 template <class T, int kThreads>
-__global__ void __launch_bounds__(kThreads) sample_tiles(Array<const T> logits, Axes axes, Temperature temperature,
-                                                         Indices seeds, Positions positions, Array<Winner> winners) {
+__global__ void __launch_bounds__(kThreads)
+    sample_tiles(Array<const T> logits, Axes axes, Temperature temperature, Noise noise, Array<Winner> winners) {
   const u32 tile = blockIdx.x * (kThreads / kWarp) + warp_id(), row_index = axes.tiles.quotient(tile);
   if (row_index >= axes.rows) return;
   const Place place = axes.place(row_index);
@@ -71,7 +83,7 @@ __global__ void __launch_bounds__(kThreads) sample_tiles(Array<const T> logits, 
 
   Winner winner;
   if (const float heat = temperature(place.request); heat > 0) {
-    winner = draw_from_tile(row, first, heat, seeds(place.request), positions(row_index, place));
+    winner = draw_from_tile(row, first, heat, noise.of_row(row_index, place));
   } else {
     winner = argmax_of_tile(row, first);
   }
@@ -84,7 +96,6 @@ __global__ void __launch_bounds__(kThreads) merge_tiles(Array<const Winner> winn
   if (row >= axes.rows) return;
   int* token = axes.place(row).in(tokens);
   pdl_wait();
-  pdl_trigger();
 
   const Winner winner = Winner::among<8>(winners.data + u64(row) * tiles, tiles);
   if (lane_id() == 0) *token = winner.token;

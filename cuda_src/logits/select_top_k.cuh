@@ -136,7 +136,8 @@ __global__ void __launch_bounds__(kThreads, 1024 / kThreads)
   const auto* best = shared.shortlist.sorted(candidates, logit_of<T>(cut), k);
   block_for<kThreads>(0, k, [&](int rank) {
     const u32 index = List::index(best[rank]);
-    place.in(log_probs)[rank] = softmax.log_prob(List::logit(best[rank]), rank, List::logit(best[0]), shared.log_sum);
+    const float logit = List::logit(best[rank]);
+    place.in(log_probs)[rank] = softmax.log_prob(logit, rank == 0, List::logit(best[0]), shared.log_sum);
     place.in(token_ids)[rank] = candidates.first_token(index / kPack) + index % kPack;
   });
 }

@@ -5,7 +5,7 @@
 //   launch  a cluster of kBlocks blocks of kThreads for each row, kSharedBytes of shared memory
 //   ties    go to the lower token id
 //   bad     NaN counts as -inf, and a row with nothing above that gives token 0
-//   PDL     touches no global memory before its wait
+//   PDL     touches no global memory before its wait, and lets no kernel start before its stores
 #pragma once
 
 #include <rtkernels/pdl.cuh>
@@ -49,13 +49,16 @@ class Mailbox {
                  : "memory");
   }
 
-  // By a warp of the first block: the best of `best` and all that were posted.
+  // By a warp of the first block: the best of `best` and all that were posted. Other blocks wrote those, and st.async
+  // releases at the cluster's scope, so the wait must acquire at that scope too.
   __device__ Winner collect(Winner best) const {
     for (u32 done = 0; !done;) {
-      asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], 0; selp.u32 %0, 1, 0, p; }"
-                   : "=r"(done)
-                   : "r"(address(&storage.barrier))
-                   : "memory");
+      asm volatile(
+          "{ .reg .pred p; mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 p, [%1], 0;"
+          "selp.u32 %0, 1, 0, p; }"
+          : "=r"(done)
+          : "r"(address(&storage.barrier))
+          : "memory");
     }
 #pragma unroll
     for (int first = 0; first < kWarps; first += kWarp) {
@@ -87,7 +90,6 @@ __global__ void __launch_bounds__(kThreads, 1024 / kThreads) __cluster_dims__(kB
   const Row<T> row(place.in(logits), axes.vocab);
   const Mail mailbox(shared_memory<typename Mail::Storage, kSharedBytes>(), thread / kWarp);
   pdl_wait();
-  pdl_trigger();
 
   const RowEnds<T> ends(row);
   Argmax<T> argmax(row);

@@ -35,6 +35,16 @@ struct Softmax {
     return __saturatef(fast_exp2((logit - fminf(top, kLargestFloat)) * (inverse * 1.44269504f)));
   }
 
+  // By one warp. `greatest` is that of the lane's own packs.
+  template <class T>
+  __device__ Mass of_tile(const Pack<T> (&packs)[kTileLoads], float greatest) const {
+    const float top = warp_max_logit(greatest);
+    float sum = 0;
+#pragma unroll
+    for (int i = 0; i < kTileLoads * kPack; ++i) sum += weight(packs[i / kPack].value(i % kPack), top);
+    return {top, warp_total(sum)};
+  }
+
   __device__ Mass sum(const Mass* parts, int first, int end, int step) const {
     Mass all = Mass::none();
 #pragma unroll 1
@@ -51,9 +61,9 @@ struct Softmax {
     return {top, warp_total(part.sum * weight(part.top, top))};
   }
 
-  __device__ float log_prob(float logit, int rank, float top, float log_sum) const {
+  __device__ float log_prob(float logit, bool is_argmax, float top, float log_sum) const {
     if (logit == -infinity()) return logit;
-    if (inverse == 0) return rank == 0 ? 0 : -infinity();
+    if (inverse == 0) return is_argmax ? 0 : -infinity();
     return (logit == top ? 0 : (logit - top) * inverse) - log_sum;
   }
 };

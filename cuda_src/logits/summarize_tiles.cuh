@@ -1,4 +1,4 @@
-// summarize_tiles: the first half of topk_log_probs, and its only pass over all the logits.
+// summarize_tiles: the first half of topk_log_probs and token_log_probs, and their only pass over all the logits.
 //
 //   in      logits [requests, middle, inner, vocab]; temperature
 //   out     masses [rows, tiles]: each tile's share of the softmax's denominator
@@ -33,13 +33,8 @@ __global__ void __launch_bounds__(kThreads)
   float group_max[kTileLoads], top = -infinity();
 #pragma unroll
   for (int i = 0; i < kTileLoads; ++i) top = fmaxf(top, group_max[i] = packs[i].max());
-  top = warp_max_logit(top);
-
-  float sum = 0;
-#pragma unroll
-  for (int i = 0; i < kTileLoads * kPack; ++i) sum += softmax.weight(packs[i / kPack].value(i % kPack), top);
-  sum = warp_total(sum);
-  if (lane_id() == 0) masses.data[tile] = {top, sum};
+  const Mass mass = softmax.of_tile(packs, top);
+  if (lane_id() == 0) masses.data[tile] = mass;
 
 #pragma unroll 1
   for (int step = 1; step < 1 << group_shift; step *= 2) {

@@ -1,4 +1,4 @@
-"""topk_log_probs, build_tree_from_logits and sample_tokens. Logits under 50 MB stay in the L2 cache, for torch too.
+"""The operations on logits. Logits under 50 MB stay in the L2 cache, for torch too.
 
 The floor is a kernel that only reads the logits. PDL is off, also between the kernels of one call.
 """
@@ -16,6 +16,11 @@ from tools.benchmark.trees import DRAFTS, PEER_ROW
 VOCAB = 163840
 DISTINCT_ROWS = 65
 """Larger batches repeat these rows, each in memory of its own."""
+FILTERS = {
+    "top-p 0.95": {"top_p": 0.95},
+    "top-k 20, top-p 0.95": {"top_k": 20, "top_p": 0.95},
+    "min-p 0.05": {"min_p": 0.05},
+}
 READ_ONCE = rk.Kernel(Path(__file__).with_name("logits.cuh"), "read_once")
 
 
@@ -62,7 +67,26 @@ def rows(peers: Peers) -> Iterator[Row]:
     for count, target in {1: None, 65: 5, 2080: 235}.items():
         logits = Logits(normal, count)
         yield _argmax(peers, logits, target)
-        yield _sample(peers, logits)
+        yield _sample(peers, logits, 12 if count == 65 else None)
+        for name, filters in FILTERS.items():
+            goal = {"top-p 0.95": 60, "top-k 20, top-p 0.95": 26}.get(name) if count == 65 else None
+            yield _filtered(
+                peers if count == 65 else Peers(False), f"sample_tokens, {name}", _count(logits), logits, filters, goal
+            )
+    others = {
+        "a real draft's top 1,024": Logits(_real_draft(normal[:15]), 65),
+        "nearly flat": Logits(normal / 6, 65),
+        "all equal": Logits(np.ones((1, VOCAB)), 65),
+        "float32": Logits(normal, 65, "float32"),
+    }
+    for name, filters in list(FILTERS.items())[:2]:
+        for kind, logits in others.items():
+            group = "sample_tokens, other inputs of 65 rows"
+            yield _filtered(Peers(False), group, f"{kind}, {name}", logits, filters, None)
+    target_logits = Logits(normal, 65)
+    yield _token_log_probs(target_logits)
+    for prefix in (1024, 32768):
+        yield _penalties(target_logits, prefix)
 
 
 def _real_draft(noise: Any) -> Any:
@@ -120,7 +144,7 @@ def _argmax(peers: Peers, logits: Logits, target: float | None) -> Row:
     return logits.row("sample_tokens, argmax", _count(logits), work, target, peer)
 
 
-def _sample(peers: Peers, logits: Logits) -> Row:
+def _sample(peers: Peers, logits: Logits, target: float | None) -> Row:
     workspace, seeds, out = rk.Workspace(), np.arange(logits.rows), rk.empty(logits.rows, np.int32)
     seeds_there, checked = rk.to_device(seeds), len(logits.distinct)
 
@@ -138,7 +162,67 @@ def _sample(peers: Peers, logits: Logits) -> Row:
             return probabilities.div_(torch.empty_like(probabilities).exponential_()).argmax(-1)
 
         peer = torch_us(torch, race, replays=3)
-    return logits.row("sample_tokens, temperature 0.8", _count(logits), work, None, peer)
+    return logits.row("sample_tokens, temperature 0.8", _count(logits), work, target, peer)
+
+
+def _filtered(
+    peers: Peers, group: str, case: str, logits: Logits, filters: dict[str, Any], target: float | None
+) -> Row:
+    workspace, seeds, out = rk.Workspace(), np.arange(logits.rows), rk.empty(logits.rows, np.int32)
+    seeds_there, checked = rk.to_device(seeds), min(len(logits.distinct), 8)
+
+    def work() -> Any:
+        return rk.sample_tokens(
+            logits.there, temperature=0.8, seeds=seeds_there, **filters, out=out, workspace=workspace
+        )
+
+    expected = rk.sample_tokens(
+        logits.distinct[:checked], temperature=0.8, seeds=seeds[:checked], **filters, device="cpu"
+    )
+    check(np.array_equal(work().numpy()[:checked], expected), f"{group}, {case}")
+    peer = None
+    if (torch := peers.torch) and "top_p" in filters:
+        tensor = torch.from_dlpack(logits.there)
+
+        def nucleus() -> Any:
+            best, ids = tensor.topk(filters["top_k"]) if "top_k" in filters else tensor.sort(descending=True)
+            probabilities = (best / 0.8).softmax(-1, dtype=torch.float32)
+            probabilities.masked_fill_(probabilities.cumsum(-1) - probabilities >= filters["top_p"], 0)
+            race = probabilities.div_(torch.empty_like(probabilities).exponential_())
+            return ids.gather(-1, race.argmax(-1, keepdim=True))
+
+        peer = torch_us(torch, nucleus, replays=3)
+    return logits.row(group, case, work, target, peer)
+
+
+def _token_log_probs(logits: Logits) -> Row:
+    workspace, tokens = rk.Workspace(), np.arange(logits.rows)
+    there = rk.to_device(tokens)
+    out = rk.token_log_probs(logits.there, there, workspace=workspace)
+    expected = rk.token_log_probs(logits.distinct[:8], tokens[:8], device="cpu")
+    check(np.allclose(out.numpy()[:8], expected, atol=1e-5), "token_log_probs")
+
+    def work() -> object:
+        return rk.token_log_probs(logits.there, there, out=out, workspace=workspace)
+
+    return logits.row("token_log_probs", _count(logits), work, None, None)
+
+
+def _penalties(logits: Logits, prefix: int) -> Row:
+    """One request, whose text has each id about as often as 1 / id."""
+    draft = [DRAFTS[name][PEER_ROW] for name in ("log_probs", "token_ids")]
+    text = (VOCAB ** np.random.default_rng(0).random(prefix)).astype(np.int32)
+    penalties = {"repetition_penalty": 1.1, "presence_penalty": 0.2, "frequency_penalty": 0.1}
+    expected, there, text_there = logits.distinct.copy(), rk.to_device(logits.distinct), rk.to_device(text)
+    tree = rk.build_tree(*map(rk.to_device, draft), logits.rows - 1)
+
+    def work() -> None:
+        rk.penalize_logits(there, tree, text_there, prefix, **penalties)
+
+    work()
+    rk.penalize_logits(expected, tree.numpy(), text, prefix, **penalties, device="cpu")
+    check(there.numpy().tobytes() == expected.tobytes(), "penalize_logits")
+    return Row("penalize_logits", f"{logits.rows} nodes, prefix {prefix:,}", device_us(work))
 
 
 def _count(logits: Logits) -> str:

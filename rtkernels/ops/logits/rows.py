@@ -3,14 +3,12 @@
 import dataclasses
 import itertools
 import math
-import numbers
+from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
-from rtkernels.dispatch.operation import Array, ArraySpec, Call, Operand, Shape, optional, refuse_where
-from rtkernels.dispatch.structs import ARRAY, Filled, Struct
-from rtkernels.reference.logits import MOST_TEMPERATURE
+from rtkernels.dispatch.operation import Array, ArraySpec, Call, Operand, Serves, Shape, Step, Variant
+from rtkernels.dispatch.structs import Filled, Struct
+from rtkernels.ops.logits.per_request import FLOATS, PER_REQUEST, Setting, for_kernel
 from rtkernels.runtime.layout import CONSTANT, layout_of
 
 MAX_VOCAB = 1 << 30
@@ -19,13 +17,12 @@ PACK, TILE = 8, 1024
 
 C_TYPES = {"float32": "float", "bfloat16": "rtkernels::bf16", "float16": "rtkernels::fp16"}
 LOGITS = ArraySpec(tuple(C_TYPES))
-TEMPERATURES = optional(ArraySpec(("float32",), per_request=True))
+TEMPERATURES = FLOATS
 
 _DIVISOR = Struct("logits/rows.cuh", "Divisor", divisor="uint32", multiplier="uint32", shift="uint32")
 _AXES = Struct("logits/rows.cuh", "Axes", middle=_DIVISOR, inner=_DIVISOR, tiles=_DIVISOR, rows="uint32", vocab="int32")
-_TEMPERATURE = Struct("logits/rows.cuh", "Temperature", each=ARRAY, all="float32")
-
-_TEMPERATURE_RANGE = "it should be from 0 to 1e30"
+_TEMPERATURE_STRUCT = Struct("logits/rows.cuh", "Temperature", given=PER_REQUEST)
+_TEMPERATURE = Setting("temperature", 0, 1e30)
 
 
 class Rows:
@@ -82,28 +79,26 @@ def split_vocab(call: Call) -> tuple[Shape, int]:
     return shape[:-1], shape[-1]
 
 
+def for_each_dtype(file: str, entry: str, threads: int, shared_bytes: int = 0, **more: Any) -> dict[str, Variant]:
+    """A kernel's variants by the type of the logits. In `entry`, {T}, {threads} and {shared_bytes} are filled in."""
+    sizes = {"threads": threads, "shared_bytes": shared_bytes}
+    return {
+        dtype: Variant(f"logits/{file}", entry.format(T=c_type, **sizes), **sizes, serves=Serves(dtype), **more)
+        for dtype, c_type in C_TYPES.items()
+    }
+
+
+def a_warp_each(variant: Variant, count: int, arguments: Sequence[Any]) -> Step:
+    return Step(variant, -(-32 * count // variant.threads), arguments)
+
+
 def split_temperature(given: Any) -> tuple[Any, float | None]:
-    """The input and the option that stand for it: an array and None, or None and the number."""
-    if type(given) is not float:
-        if given is None or isinstance(given, (bool, str)):
-            raise TypeError(f"temperature is {given!r}; it should be a number, or an array of one a request")
-        if not isinstance(given, (numbers.Real, np.generic)):
-            return given, None
-    number = float(given)
-    if not 0 <= number <= 1e30:
-        raise ValueError(f"temperature is {given}; {_TEMPERATURE_RANGE}")
-    return None, number
+    return _TEMPERATURE.split(given)
 
 
 def temperature_argument(call: Call, number: float | None) -> Filled:
-    return _TEMPERATURE(each=call.temperature, all=-1 if number is None else number)
+    return _TEMPERATURE_STRUCT(given=for_kernel(call.temperature, number))
 
 
 def check_temperatures(temperatures: Array | None) -> None:
-    if temperatures is not None:
-        good = (temperatures >= 0) & (temperatures <= MOST_TEMPERATURE)
-        refuse_where("temperature", temperatures, ~good, _TEMPERATURE_RANGE)
-
-
-def host_temperatures(logits: Array, temperatures: Array, number: float | None) -> Array:
-    return temperatures if number is None else np.full(len(logits), number, np.float32)
+    _TEMPERATURE.check(temperatures)

@@ -6,28 +6,30 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rtkernels.dispatch.operation import (
+    COUNT,
     INT32,
     Array,
     ArraySpec,
     Call,
     Operation,
-    Serves,
     Shape,
     Step,
     Variant,
     integer,
     optional,
+    refuse_where,
 )
 from rtkernels.dispatch.run import run
-from rtkernels.dispatch.structs import INDICES, Struct
+from rtkernels.dispatch.structs import ARRAY, INDICES, Filled, Struct
 from rtkernels.dispatch.workspace import Workspace
+from rtkernels.ops.logits.per_request import FLOATS, PER_REQUEST, Setting, for_kernel, for_reference
 from rtkernels.ops.logits.rows import (
-    C_TYPES,
     LOGITS,
     TEMPERATURES,
     Rows,
+    a_warp_each,
     check_temperatures,
-    host_temperatures,
+    for_each_dtype,
     split_temperature,
     split_vocab,
     temperature_argument,
@@ -35,30 +37,37 @@ from rtkernels.ops.logits.rows import (
 from rtkernels.reference import logits as reference
 from rtkernels.runtime.device import Device
 
-_POSITIONS = Struct("logits/sample_tokens.cuh", "Positions", given=INDICES, kind="int32")
+_CLUSTER = 8
+_ARGMAX = for_each_dtype(
+    "sm90_argmax.cuh", f"sm90_argmax<{{T}}, {_CLUSTER}, {{threads}}, 5, {{shared_bytes}}>", 128, 264, only_arch="sm_90a"
+)
+_SAMPLE = for_each_dtype("sample_tokens.cuh", "sample_tiles<{T}, {threads}>", threads=128)
+_MERGE = Variant("logits/sample_tokens.cuh", "merge_tiles<128>", 128)
+_SURVEY = for_each_dtype("sample_filtered.cuh", "survey_tiles<{T}, {threads}>", threads=128)
+_DRAW = for_each_dtype("sample_filtered.cuh", "draw_filtered<{T}, {shared_bytes}>", threads=1024, shared_bytes=9216)
+
+_NOISE = Struct("logits/noise.cuh", "Noise", seeds=INDICES, positions=INDICES, kind="int32")
 _ROW_INDEX, _ONE_FOR_ALL, _ONE_EACH = range(3)
+_FILTERS = Struct("logits/filters.cuh", "Filters", top_k=INDICES, top_p=PER_REQUEST, min_p=PER_REQUEST)
+_SURVEYED = Struct("logits/sample_filtered.cuh", "Survey", winners=ARRAY, masses=ARRAY, maxima=ARRAY)
+
+_TOP_P = Setting("top_p", 0, 1, off=1.0)
+_MIN_P = Setting("min_p", 0, 1, off=0.0)
 
 
 class Options(NamedTuple):
+    """Each setting, where it is one number."""
+
     one_temperature: float | None
+    one_top_p: float | None
+    one_min_p: float | None
 
 
-def _sample(dtype: str, threads: int) -> Variant:
-    return Variant(
-        "logits/sample_tokens.cuh", f"sample_tiles<{C_TYPES[dtype]}, {threads}>", threads, serves=Serves(dtype)
-    )
-
-
-def _argmax(dtype: str, blocks: int, threads: int, loads: int) -> Variant:
-    shared_bytes = blocks * threads // 4 + 8
-    entry = f"sm90_argmax<{C_TYPES[dtype]}, {blocks}, {threads}, {loads}, {shared_bytes}>"
-    return Variant("logits/sm90_argmax.cuh", entry, threads, shared_bytes, only_arch="sm_90a", serves=Serves(dtype))
-
-
-_CLUSTER = 8
-_SAMPLE = {dtype: _sample(dtype, 128) for dtype in C_TYPES}
-_MERGE = Variant("logits/sample_tokens.cuh", "merge_tiles<128>", 128)
-_ARGMAX = {dtype: _argmax(dtype, _CLUSTER, 128, 5) for dtype in C_TYPES}
+def _noise(call: Call, rows: Rows) -> Filled:
+    if call.positions is None:
+        return _NOISE(seeds=call.seeds, positions=None, kind=_ROW_INDEX)
+    kind = _ONE_EACH if call.positions.shape else _ONE_FOR_ALL
+    return _NOISE(seeds=call.seeds, positions=rows.view(call.positions), kind=kind)
 
 
 def _suits_clusters(rows: Rows, device: Device) -> bool:
@@ -74,14 +83,17 @@ class SampleTokens(Operation):
         "temperature": TEMPERATURES,
         "seeds": optional(ArraySpec(("int64", "uint64", "int32"), per_request=True)),
         "positions": optional(ArraySpec(("int64", "int32"), per_request=True)),
+        "top_k": optional(COUNT),
+        "top_p": FLOATS,
+        "min_p": FLOATS,
     }
     outputs = {"tokens": INT32}
     options = Options
-    variants = (*_SAMPLE.values(), _MERGE, *_ARGMAX.values())
+    variants = (*_SAMPLE.values(), _MERGE, *_ARGMAX.values(), *_SURVEY.values(), *_DRAW.values())
 
     def output_shapes(self, call: Call, options: Options) -> Sequence[Shape]:
         outer, _ = split_vocab(call)
-        call.expect_per_request(call.temperature, call.seeds)
+        call.expect_per_request(call.temperature, call.seeds, call.top_k, call.top_p, call.min_p)
         if call.positions is not None and call.positions.shape:
             call.positions.expect(outer, "one for each row of logits")
         return [outer]
@@ -94,30 +106,45 @@ class SampleTokens(Operation):
         logits, tokens = rows.view(call.logits), rows.view(call.outputs["tokens"])
         if number == 0 and _suits_clusters(rows, device):
             return [Step(_ARGMAX[rows.dtype], rows.count * _CLUSTER, (logits, rows.axes, tokens), _CLUSTER)]
-        sample, tiles = _SAMPLE[rows.dtype], rows.count * rows.tiles
+        tiles, temperature, noise = rows.count * rows.tiles, temperature_argument(call, number), _noise(call, rows)
         winners = call.scratch((2 * tiles,), "int32")
-        if call.positions is None:
-            positions = _POSITIONS(given=None, kind=_ROW_INDEX)
-        else:
-            positions = _POSITIONS(
-                given=rows.view(call.positions), kind=_ONE_EACH if call.positions.shape else _ONE_FOR_ALL
-            )
-        noise = (temperature_argument(call, number), call.seeds, positions)
-        return [
-            Step(sample, -(-32 * tiles // sample.threads), (logits, rows.axes, *noise, winners)),
-            Step(_MERGE, -(-32 * rows.count // _MERGE.threads), (winners, rows.axes, tokens)),
-        ]
+        if number == 0 or (call.top_k, options.one_top_p, options.one_min_p) == (None, _TOP_P.off, _MIN_P.off):
+            return [
+                a_warp_each(_SAMPLE[rows.dtype], tiles, (logits, rows.axes, temperature, noise, winners)),
+                a_warp_each(_MERGE, rows.count, (winners, rows.axes, tokens)),
+            ]
+        top_p, min_p = for_kernel(call.top_p, options.one_top_p), for_kernel(call.min_p, options.one_min_p)
+        filters = _FILTERS(top_k=call.top_k, top_p=top_p, min_p=min_p)
+        masses, maxima = call.scratch((2 * tiles,), "float32"), call.scratch((32 * tiles,), "float32")
+        both = (
+            logits,
+            rows.axes,
+            temperature,
+            filters,
+            noise,
+            _SURVEYED(winners=winners, masses=masses, maxima=maxima),
+        )
+        return [a_warp_each(_SURVEY[rows.dtype], tiles, both), Step(_DRAW[rows.dtype], rows.count, (*both, tokens))]
 
     def check_values(self, arrays: Sequence[Array], options: Options) -> None:
-        check_temperatures(arrays[1])
+        _, temperatures, _, _, top_k, top_p, min_p = arrays
+        check_temperatures(temperatures)
+        if top_k is not None:
+            refuse_where("top_k", top_k, top_k < 0, "it should be 1 or more, or 0 for no limit")
+        _TOP_P.check(top_p)
+        _MIN_P.check(min_p)
 
     def reference(self, arrays: Sequence[Array], options: Options) -> Sequence[Array]:
-        (logits, temperatures, seeds, positions), number = arrays, options.one_temperature
+        logits, temperatures, seeds, positions, top_k, top_p, min_p = arrays
         outer = logits.shape[:-1]
         if positions is None:
             positions = np.arange(np.prod(outer)).reshape(outer)
         positions = np.broadcast_to(positions.T, outer[::-1]).T  # one number arrives as one a request
-        return [reference.sample_tokens(logits, host_temperatures(logits, temperatures, number), seeds, positions)]
+        temperatures = for_reference(logits, temperatures, options.one_temperature)
+        top_k = np.zeros(len(logits), np.int32) if top_k is None else top_k
+        top_p, min_p = for_reference(logits, top_p, options.one_top_p), for_reference(logits, min_p, options.one_min_p)
+        filters = list(map(reference.Filter, top_k.tolist(), top_p.tolist(), min_p.tolist()))
+        return [reference.sample_tokens(logits, temperatures, seeds, positions, filters)]
 
 
 OPERATION = SampleTokens()
@@ -129,16 +156,23 @@ def sample_tokens(
     temperature: Any = 0.0,
     seeds: Any = None,
     positions: Any = None,
+    top_k: Any = None,
+    top_p: Any = None,
+    min_p: Any = None,
     out: Any = None,
     workspace: Workspace | None = None,
     stream: Any = None,
     device: Any = None,
 ) -> Any:
-    """A token for each row of `logits` [..., V]: a draw from softmax(logits / temperature), or at 0 the argmax.
+    """An int32 token for each row of `logits` [..., V]: a draw from softmax(logits / temperature), or at 0 the argmax.
 
-    `temperature` is a number or one for each request, which is axis 0. Sampling needs `seeds` [B]. The noise is a
-    function of the seed, the row's entry in `positions` [...], and the token id. Without `positions` the row's index
-    in the batch stands in, so change the seeds at each step.
+    Sampling needs `seeds`, 64-bit integers [B], where B is axis 0. The noise is a function of the seed, the row's entry
+    in `positions` [...], and the token id. Without `positions` the row's index in the batch stands in, so change the
+    seeds at each step.
+
+    `top_k`, `top_p` and `min_p` then narrow the draw, in that order, as transformers' do. Tokens with equal logits stay
+    or go together. None turns a filter off, and so do `top_k` 0, `top_p` 1 and `min_p` 0. The temperature and each
+    filter are a number or an array [B]: of integers for `top_k`, else float32.
     """
     temperatures, number = split_temperature(temperature)
     if seeds is None and number != 0:
@@ -150,5 +184,8 @@ def sample_tokens(
         seeds = (integer("seeds", seeds, -(2**63), 2**64 - 1) + 2**63) % 2**64 - 2**63
     elif isinstance(seeds, (list, tuple)) and all(type(seed) is int and -(2**63) <= seed < 2**64 for seed in seeds):
         seeds = np.array([seed % 2**64 for seed in seeds], np.uint64)  # NumPy might make floats of them
-    inputs = (logits, temperatures, seeds, positions)
-    return run(OPERATION, inputs, Options(number), out, stream, device, workspace)[0]
+    if isinstance(top_k, (int, float, np.generic)):
+        top_k = integer("top_k", top_k, 0, 2**63 - 1) or None
+    (top_p, one_top_p), (min_p, one_min_p) = _TOP_P.split(top_p), _MIN_P.split(min_p)
+    inputs = (logits, temperatures, seeds, positions, top_k, top_p, min_p)
+    return run(OPERATION, inputs, Options(number, one_top_p, one_min_p), out, stream, device, workspace)[0]

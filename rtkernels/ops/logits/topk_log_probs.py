@@ -20,6 +20,7 @@ from rtkernels.dispatch.operation import (
 )
 from rtkernels.dispatch.run import run
 from rtkernels.dispatch.workspace import Workspace
+from rtkernels.ops.logits.per_request import for_reference
 from rtkernels.ops.logits.rows import (
     C_TYPES,
     LOGITS,
@@ -27,8 +28,9 @@ from rtkernels.ops.logits.rows import (
     TEMPERATURES,
     TILE,
     Rows,
+    a_warp_each,
     check_temperatures,
-    host_temperatures,
+    for_each_dtype,
     split_temperature,
     split_vocab,
     temperature_argument,
@@ -37,17 +39,13 @@ from rtkernels.reference import logits as reference
 from rtkernels.runtime.device import Device
 
 MAX_K = 2048
+MAX_GROUP_SHIFT = 4
+"""A group is 1 << shift packs."""
 
 
 class Options(NamedTuple):
     k: int
     one_temperature: float | None
-
-
-def _summarize(dtype: str, threads: int) -> Variant:
-    return Variant(
-        "logits/summarize_tiles.cuh", f"summarize_tiles<{C_TYPES[dtype]}, {threads}>", threads, serves=Serves(dtype)
-    )
 
 
 def _select(dtype: str, threads: int, packs: int) -> Variant:
@@ -57,7 +55,7 @@ def _select(dtype: str, threads: int, packs: int) -> Variant:
     return Variant("logits/select_top_k.cuh", entry, threads, shared_bytes, serves=Serves(dtype))
 
 
-_SUMMARIZE = {dtype: _summarize(dtype, 128) for dtype in C_TYPES}
+SUMMARIZE = for_each_dtype("summarize_tiles.cuh", "summarize_tiles<{T}, {threads}>", threads=128)
 _SELECT = {dtype: {512: _select(dtype, 512, 512), MAX_K: _select(dtype, 1024, MAX_K)} for dtype in C_TYPES}
 """By the packs that they can read a second time."""
 
@@ -68,22 +66,25 @@ def top_k_steps(call: Call, options: Options, log_probs: Operand, token_ids: Ope
     if not rows.count:
         return []
     shift = _group_shift(rows, k)
-    summarize = _SUMMARIZE[rows.dtype]
     select = next(variant for packs, variant in _SELECT[rows.dtype].items() if k << shift <= packs)
+    logits = (rows.view(call.logits), rows.axes, temperature_argument(call, number))
+    first, masses, maxima = summarize(call, rows, logits, shift)
+    results = (rows.view(log_probs), rows.view(token_ids))
+    return [first, Step(select, rows.count, (*logits, masses, maxima, shift, *results, k))]
+
+
+def summarize(call: Call, rows: Rows, logits: Sequence[Any], shift: int) -> tuple[Step, Operand, Operand]:
+    """The step, and the masses and maxima that it writes. `logits` are its first three arguments."""
     tiles = rows.count * rows.tiles
     masses = call.scratch((2 * tiles,), "float32")
     maxima = call.scratch((tiles * (TILE // PACK >> shift),), rows.dtype)
-    both = (rows.view(call.logits), rows.axes, temperature_argument(call, number), masses, maxima, shift)
-    return [
-        Step(summarize, -(-32 * tiles // summarize.threads), both),
-        Step(select, rows.count, (*both, rows.view(log_probs), rows.view(token_ids), k)),
-    ]
+    return a_warp_each(SUMMARIZE[rows.dtype], tiles, (*logits, masses, maxima, shift)), masses, maxima
 
 
 def _group_shift(rows: Rows, k: int) -> int:
     """Larger groups leave fewer maxima to choose from, but more logits to read again."""
     maxima = rows.tiles * TILE // PACK
-    fitting = [shift for shift in range(5) if k << shift <= MAX_K]
+    fitting = [shift for shift in range(MAX_GROUP_SHIFT + 1) if k << shift <= MAX_K]
     return min(fitting, key=lambda shift: (maxima >> shift) + (k * PACK << shift))
 
 
@@ -97,7 +98,7 @@ class TopkLogProbs(Operation):
     inputs = {"logits": LOGITS, "temperature": TEMPERATURES}
     outputs = {"log_probs": FLOAT32, "token_ids": INT32}
     options = Options
-    variants = (*_SUMMARIZE.values(), *(variant for sizes in _SELECT.values() for variant in sizes.values()))
+    variants = (*SUMMARIZE.values(), *(variant for sizes in _SELECT.values() for variant in sizes.values()))
 
     def output_shapes(self, call: Call, options: Options) -> Sequence[Shape]:
         outer, vocab = split_vocab(call)
@@ -113,7 +114,7 @@ class TopkLogProbs(Operation):
 
     def reference(self, arrays: Sequence[Array], options: Options) -> Sequence[Array]:
         (logits, temperatures), (k, number) = arrays, options
-        return reference.topk_log_probs(logits, host_temperatures(logits, temperatures, number), k)
+        return reference.topk_log_probs(logits, for_reference(logits, temperatures, number), k)
 
 
 OPERATION = TopkLogProbs()

@@ -17,6 +17,10 @@ CALLS = {
     "tree": lambda x, t, *_, **where: fields(rk.build_tree_from_logits(x, 64, temperature=t, **where)),
     "argmax": lambda x, *_, **where: (rk.sample_tokens(x, **where),),
     "sample": lambda x, t, s, p, **where: (rk.sample_tokens(x, temperature=t, seeds=s, positions=p, **where),),
+    "filters": lambda x, t, s, p, **where: (
+        rk.sample_tokens(x, temperature=t, seeds=s, positions=p, top_k=s, top_p=t, min_p=1e-4, **where),
+    ),
+    "log-probs": lambda x, t, _, p, **where: (rk.token_log_probs(x, p, temperature=t, **where),),
 }
 
 
@@ -26,7 +30,7 @@ def fields(tree):
 
 def inputs(dtype):
     rng = np.random.default_rng(0)
-    integers = [rng.integers(1, 2**31, shape, np.int32) for shape in (2, (2, 3))]
+    integers = [rng.integers(1, 9001, shape, np.int32) for shape in (2, (2, 3))]
     return [normal(rng, (2, 3, 9001), dtype), np.float32([0.7, 2]), *integers]
 
 
@@ -65,6 +69,21 @@ def test_every_kernel_waits_for_inputs_that_arrive_late(name, dtype, monkeypatch
             actual = call(*views, workspace=workspace)
     assert launches
     assert_same_bits(actual, expected)
+
+
+@pytest.mark.gpu(capability=(9, 0))
+def test_the_penalties_wait_for_a_text_that_arrives_late():
+    logits, text = normal(np.random.default_rng(0), (2, 9001)), np.arange(1, 9001, 7, dtype=np.int32)
+    tree = rk.tree_from_parents(rk.to_device([3, 4]), rk.to_device([-1, 0]))
+    saved, late = rk.to_device(text), rk.empty(text.shape, np.int32)
+    with rk.Stream():
+        for _ in range(2):  # the first round loads the kernels
+            there = rk.to_device(logits)
+            late.fill(0)
+            late_copy(saved, late, ms=5)
+            rk.penalize_logits(there, tree, late, len(text), repetition_penalty=2)
+    rk.penalize_logits(logits, tree.numpy(), text, len(text), repetition_penalty=2, device="cpu")
+    assert_same_bits([there], [logits])
 
 
 @pytest.mark.parametrize("name", CALLS)

@@ -1,0 +1,30 @@
+// A request's top-k, top-p and min-p. reference/logits.py reads bad values in the same way.
+#pragma once
+
+#include "rows.cuh"
+
+namespace rtkernels::logits {
+
+struct Filter {
+  int top_k;    // 0 is off
+  float top_p;  // 1 is off
+  float min_p;  // 0 is off
+
+  __device__ bool any() const { return top_k > 0 || top_p < 1 || min_p > 0; }
+
+  // Top-p is a share of what top-k leaves, so only without top-k does it need the whole row's mass.
+  __device__ bool needs_row_mass() const { return top_k == 0 && top_p < 1; }
+};
+
+struct Filters {
+  Indices top_k;
+  PerRequest top_p, min_p;
+
+  // NaN turns a filter off, and other values out of range count as the nearest one in range.
+  __device__ Filter operator()(u32 request, int vocab) const {
+    const i64 k = top_k(request);
+    return {0 < k && k < vocab ? int(k) : 0, fmaxf(fminf(top_p(request), 1), 0), __saturatef(min_p(request))};
+  }
+};
+
+}  // namespace rtkernels::logits
