@@ -1,7 +1,7 @@
 // From a request's tokens to places in the paged cache.
 #pragma once
 
-#include "../common/types.cuh"
+#include "streaming.cuh"
 
 namespace rtkernels::kv {
 
@@ -37,6 +37,9 @@ struct IndexRow {
   // -1 unless `wanted`. Not for a constant.
   __device__ i64 load_if(bool wanted, u32 j) const { return load(j, wanted, -1); }
 
+  // Not for a constant.
+  __device__ void prefetch(u32 j) const { prefetch_to_l2(first + j * step); }
+
   __device__ i64 load(u32 j, bool wanted, i64 otherwise) const {
     const int* words = pinned(reinterpret_cast<const int*>(first + j * step));
     int low = otherwise, high = otherwise >> 32;
@@ -50,6 +53,9 @@ struct BlockTable {
   Indices pages;  // [B, max_pages]
   int max_pages;
   int page_bits;
+
+  // How many pages have slots that fit int32.
+  __device__ i64 int32_pages() const { return (kIntMax >> page_bits) + 1ll; }
 
   // Where the token `node` places after the prefix lies. `row`, of `pages`, isn't read if either is negative.
   __device__ Place find(const IndexRow& row, i64 prefix, i64 node) const {

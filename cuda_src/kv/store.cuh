@@ -1,49 +1,13 @@
 // What the fused stores share. A few neighbouring lanes, a team, hold one token's row in registers.
 #pragma once
 
-#include "../common/floats.cuh"
 #include "../common/warp.cuh"
+#include "packed.cuh"
 #include "pages.cuh"
 
 namespace rtkernels::kv {
 
 constexpr int kRopeWidth = 64;
-
-// kCount neighbouring elements as they lie in memory, moved by the widest accesses.
-template <class T, int kCount>
-struct alignas(kCount * sizeof(T) < 16 ? kCount * sizeof(T) : 16) Packed {
-  u32 words[kCount * sizeof(T) / 4];
-
-  // The `index`th such group of a row.
-  __device__ static Packed load(const void* row, int index) { return static_cast<const Packed*>(row)[index]; }
-  __device__ void store(void* row, int index) const { static_cast<Packed*>(row)[index] = *this; }
-
-  __device__ float operator[](int i) const {
-    if constexpr (sizeof(T) == 4) {
-      return __uint_as_float(words[i]);
-    } else {
-      return i % 2 ? T::high(words[i / 2]) : T::low(words[i / 2]);
-    }
-  }
-
-  __device__ void unpack(float* values) const {
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) values[i] = (*this)[i];
-  }
-
-  __device__ static Packed round(const float* values) {
-    Packed packed;
-#pragma unroll
-    for (int i = 0; i < kCount * sizeof(T) / 4; ++i) {
-      if constexpr (sizeof(T) == 1) {
-        packed.words[i] = T::pack(values + 4 * i);
-      } else {
-        packed.words[i] = T::pack(values[2 * i], values[2 * i + 1]);
-      }
-    }
-    return packed;
-  }
-};
 
 // A normalised row is shared out in groups of 8. Of a team of n, member m holds groups m and n + m.
 constexpr int kGroup = 8;

@@ -4,7 +4,8 @@
 //   out     cache [pages, page_size, 128] of bf16 or e4m3. After an e4m3 page's values come its float32 scales,
 //           max(amax, 1e-4) / 448 a token. The arithmetic is float32, rounded once
 //   launch  a warp for each 4 * rounds tokens, rounds <= 8, in blocks of kThreads
-//   bad     a token whose slot or position is out of range writes nothing. NaN stays NaN, and makes the scale NaN
+//   bad     a token whose slot is out of range writes nothing. One whose position is stores zeros. NaN stays NaN, and
+//           makes the scale NaN
 //   PDL     touches no global memory before its wait
 //
 // A key is so short that its instructions take about as long as its bytes. So a warp looks up all its tokens at once, a
@@ -15,7 +16,6 @@
 
 #include <rtkernels/pdl.cuh>
 
-#include "e4m3.cuh"
 #include "store.cuh"
 #include "streaming.cuh"
 
@@ -23,6 +23,7 @@ namespace rtkernels::kv {
 
 constexpr int kKeyWidth = 128;
 constexpr int kKeyTeam = kKeyWidth / kHeld;
+constexpr float kLeastScale = 1e-4f / e4m3::kMax;
 constexpr int kResidentThreads = 1024;  // on an SM, which allows 64 registers each
 
 // A lane's part of a key, by groups of 8: group g of the part is `factor[g] * values[8 g...]`, and the key's group
@@ -104,7 +105,7 @@ __device__ inline void store_key(const KeyPart& key, Target<e4m3> target) {
   for (int i = 1; i < kHeld; ++i) largest = max_or_nan(largest, fabsf(key.values[i]));
 #pragma unroll
   for (int bit = 1; bit < kKeyTeam; bit *= 2) largest = max_or_nan(largest, __shfl_xor_sync(kAllLanes, largest, bit));
-  const float scale = max_or_nan(largest * fabsf(key.factor[0]) * (1 / e4m3::kMax), 1e-4f / e4m3::kMax);
+  const float scale = max_or_nan(largest * fabsf(key.factor[0]) * (1 / e4m3::kMax), kLeastScale);
   const float unit = __fdividef(1, scale);
   if (!target.scale_at) return;
 
@@ -119,6 +120,14 @@ __device__ inline void store_key(const KeyPart& key, Target<e4m3> target) {
     }
   }
   if (key.first == 0) *reinterpret_cast<float*>(target.row + target.scale_at) = scale;
+}
+
+// One lane stores a whole key of zeros.
+template <class Stored>
+__device__ void store_zeros(Target<Stored> target) {
+#pragma unroll 1
+  for (int i = 0; i < kKeyWidth * sizeof(Stored) / 4; ++i) reinterpret_cast<u32*>(target.row)[i] = 0;
+  if constexpr (sizeof(Stored) == 1) *reinterpret_cast<float*>(target.row + target.scale_at) = kLeastScale;
 }
 
 template <class X, class Stored, int kThreads>
@@ -143,8 +152,8 @@ __global__ void __launch_bounds__(kThreads, kResidentThreads / kThreads)
   float weights[kHeld];
   Weights<kKeyTeam>(args.weight.data, args.weight_type).unpack(weights);
 
-  const bool wanted = place.within(args.pages) & args.in_range(position);
-  const u32 angles = wanted ? position : 0;
+  const bool wanted = place.within(args.pages), unplaced = wanted & !args.in_range(position);
+  const u32 angles = wanted & !unplaced ? position : 0;
   const u64 row = reinterpret_cast<u64>(args.cache.at(place.page, place.offset));
   const int scale_at = wanted ? (kKeyWidth << args.page_bits) - (kKeyWidth - 4) * place.offset : 0;
 
@@ -168,6 +177,10 @@ __global__ void __launch_bounds__(kThreads, kResidentThreads / kThreads)
     u8* const its_row = pinned(reinterpret_cast<u8*>(__shfl_sync(kAllLanes, row, owner)));
     store_key(key, Target<Stored>{its_row, __shfl_sync(kAllLanes, scale_at, owner)});
   }
+
+  // A token with no position was turned as if at position 0. That is rare, so it is put right here, outside the loop.
+  __syncwarp();
+  if (unplaced) store_zeros(Target<Stored>{reinterpret_cast<u8*>(row), scale_at});
 }
 
 }  // namespace rtkernels::kv

@@ -1,9 +1,9 @@
 // store_mla_kv: RMSNorm on a token's 512 latent values, RoPE on its other 64, and the store into its slot.
 //
 //   in      x [gridDim.y, tokens, 576]; positions, slots [gridDim.y, tokens]; weight [512]; cos_sin [max_position, 64]
-//   out     cache [pages, page_size, 576]. The arithmetic is float32, rounded once
+//   out     cache [pages, page_size, 576]. The arithmetic is float32, rounded once. An e4m3 cache holds value / scale
 //   launch  a warp for each token, in blocks of kThreads
-//   bad     a token whose slot or position is out of range writes nothing
+//   bad     a token whose slot is out of range writes nothing. One whose position is stores zeros
 //   PDL     touches no global memory before its wait
 #pragma once
 
@@ -14,7 +14,7 @@
 namespace rtkernels::kv {
 
 template <class X, class Stored, int kThreads>
-__global__ void __launch_bounds__(kThreads) store_mla_kv(const __grid_constant__ Store<X, Stored> args) {
+__global__ void __launch_bounds__(kThreads) store_mla_kv(const __grid_constant__ Store<X, Stored> args, Scale scale) {
   constexpr int kLatent = kWarp * kHeld;
   const u32 token = blockIdx.x * (kThreads / kWarp) + warp_id();
   const IndexRow positions(args.positions, blockIdx.y, args.positions.stride[1]);
@@ -32,7 +32,7 @@ __global__ void __launch_bounds__(kThreads) store_mla_kv(const __grid_constant__
   Weights<kWarp>(args.weight.data, args.weight_type).unpack(weights);
   const Rotation<2> rotation(args.cos_sin.at(args.in_range(position) ? position : 0), args.interleaved);
 
-  float latent[kHeld], rope[2];
+  float latent[kHeld], rope[4] = {};
   raw_latent.unpack(latent);
   const float factor = inverse_rms<kWarp>(latent, args.eps);
 #pragma unroll
@@ -41,10 +41,24 @@ __global__ void __launch_bounds__(kThreads) store_mla_kv(const __grid_constant__
   rotation.apply(rope);
 
   const Place place = Place::of_slot(slot, args.page_bits);
-  if (!place.within(args.pages) || !args.in_range(position)) return;
+  if (!place.within(args.pages)) return;
   Stored* row = args.cache.at(place.page, place.offset);
-  Share<Stored, kWarp>::round(latent).store(row);
-  Packed<Stored, 2>::round(rope).store(row + kLatent, lane_id());
+  if constexpr (sizeof(Stored) == 1) {
+#pragma unroll
+    for (float& value : latent) value = scale.divide(value);
+    rope[0] = scale.divide(rope[0]), rope[1] = scale.divide(rope[1]);
+  }
+  auto stored_latent = Share<Stored, kWarp>::round(latent);
+  u32 stored_rope = Packed<Stored, 4>::round(rope).words[0];
+
+  // Attention reads a token's slot whatever its position, so the slot mustn't keep what it held: that may be NaN.
+  if (!args.in_range(position)) stored_latent.groups[0].clear(), stored_latent.groups[1].clear(), stored_rope = 0;
+  stored_latent.store(row);
+  if constexpr (sizeof(Stored) == 1) {
+    reinterpret_cast<u16*>(row + kLatent)[lane_id()] = stored_rope;
+  } else {
+    reinterpret_cast<u32*>(row + kLatent)[lane_id()] = stored_rope;
+  }
 }
 
 }  // namespace rtkernels::kv

@@ -27,7 +27,7 @@ __global__ void __launch_bounds__(kThreads)
 
   const i64 prefix = prefix_len[0], size = tree_size[0], depth = node_depths[node];
   const Place place = table.find(pages, prefix, node < size ? node : -1);
-  const bool stored = place.within((kIntMax >> table.page_bits) + 1ll);
+  const bool stored = place.within(table.int32_pages());
   positions.store(request, node, prefix < 0 ? 0 : u64(prefix) + u64(depth));
   slots.store(request, node, stored ? (place.page << table.page_bits) + place.offset : -1);
 }

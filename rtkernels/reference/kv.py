@@ -15,6 +15,8 @@ KEY_WIDTH = 128
 FP8_KEY_BYTES = KEY_WIDTH + 4
 """Its e4m3 values and its float32 scale."""
 
+FP8_MAX = np.float32(448)
+
 _INT_MAX = np.iinfo(np.int32).max
 
 
@@ -35,15 +37,43 @@ def tree_slots(depths: Array, sizes: Array, block_table: Array, prefix_lens: Arr
     return [positions.astype(np.int32), np.where(slots > _INT_MAX, -1, slots).astype(np.int32)]
 
 
+def trim_tree(
+    tree: Sequence[Array], block_table: Array, prefix_lens: Array, page_size: int, max_position: int
+) -> list[Array]:
+    """`tree` holds the arrays of a Tree up to its sizes, which are updated in place."""
+    tokens, parents, depths, scores, first_child, next_sibling, mask, sizes = tree
+    nodes = np.arange(tokens.shape[1])
+    positions, slots = tree_slots(depths, sizes, block_table, prefix_lens, page_size)
+    fits = (slots >= 0) & (positions < max_position)
+    kept = np.where(prefix_lens < 0, sizes, np.logical_and.accumulate(fits, 1).sum(1))
+    cut = (sizes - kept).astype(np.int32)
+
+    unused = (nodes >= np.maximum(kept, 1)[:, None]) & (nodes < sizes[:, None])
+    for field, blank in ((tokens, 0), (parents, -1), (depths, 0), (scores, -np.inf), (mask, 0)):
+        field[unused] = blank
+    for links in (first_child, next_sibling):
+        links[links >= kept[:, None]] = -1
+    sizes[...] = kept
+    return [cut]
+
+
 @np.errstate(all="ignore")
 def store_mla_kv(
-    x: Array, weight: Array, cos_sin: Array, positions: Array, slots: Array, cache: Array, eps: float, interleaved: bool
+    x: Array,
+    weight: Array,
+    cos_sin: Array,
+    positions: Array,
+    slots: Array,
+    cache: Array,
+    eps: float,
+    interleaved: bool,
+    cache_scale: float = 1.0,
 ) -> None:
     stored = slots >= 0
     rows = x[stored].astype(np.float32)
     latent = _rms_norm(rows[:, :LATENT_WIDTH], weight, eps)
     rope = _rotate(rows[:, LATENT_WIDTH:], cos_sin[positions[stored]], interleaved)
-    cache[_tokens(cache, "rows", slots[stored])] = np.hstack([latent, rope]).astype(cache.dtype)
+    cache[_tokens(cache, "rows", slots[stored])] = _to_cache(np.hstack([latent, rope]), cache, cache_scale)
 
 
 @np.errstate(all="ignore")
@@ -69,10 +99,12 @@ def store_index_k(
         cache[_tokens(cache, "rows", slots[stored])] = keys.astype(cache.dtype)
 
 
-def store_kv(k: Array, v: Array, slots: Array, k_cache: Array, v_cache: Array) -> None:
+def store_kv(
+    k: Array, v: Array, slots: Array, k_cache: Array, v_cache: Array, k_scale: float = 1.0, v_scale: float = 1.0
+) -> None:
     stored = slots >= 0
-    for rows, cache in ((k, k_cache), (v, v_cache)):
-        cache[_tokens(cache, "rows", slots[stored])] = rows[stored]
+    for rows, cache, scale in ((k, k_cache, k_scale), (v, v_cache, v_scale)):
+        cache[_tokens(cache, "rows", slots[stored])] = _to_cache(rows[stored], cache, scale)
 
 
 def compact_kv(
@@ -110,6 +142,14 @@ def _tokens(cache: Array, layout: str, slots: Array) -> tuple[Array, ...]:
     return (pages[:, None], in_page) if cache.ndim == 2 else (pages[:, None], *np.divmod(in_page, FP8_KEY_BYTES))
 
 
+@np.errstate(all="ignore")
+def _to_cache(rows: Array, cache: Array, scale: float) -> Array:
+    """An fp8 cache holds value / scale, saturated. Any other holds the value."""
+    if cache.dtype == ml_dtypes.float8_e4m3fn:
+        rows = np.clip(rows.astype(np.float32) / np.float32(scale), -FP8_MAX, FP8_MAX)
+    return rows.astype(cache.dtype, copy=False)
+
+
 def _rms_norm(rows: Array, weight: Array, eps: float) -> Array:
     normed: Array = rows / np.sqrt(np.mean(rows * rows, 1, keepdims=True) + np.float32(eps))
     return normed * weight.astype(np.float32)
@@ -132,5 +172,5 @@ def _hadamard(keys: Array) -> Array:
 
 
 def _quantize(keys: Array) -> Array:
-    scales = np.maximum(np.abs(keys).max(1, keepdims=True), np.float32(1e-4)) / np.float32(448)
+    scales = np.maximum(np.abs(keys).max(1, keepdims=True), np.float32(1e-4)) / FP8_MAX
     return np.hstack([(keys / scales).astype(ml_dtypes.float8_e4m3fn).view(np.uint8), scales.view(np.uint8)])

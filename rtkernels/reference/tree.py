@@ -56,7 +56,7 @@ def accept_tree(
     path, emitted = (np.full((len(tokens), max_depth + 1), -1, np.int32) for _ in range(2))
     for b, size in enumerate(sizes):
         node = 0
-        for j in range(min(max_tokens[b], max_depth + 1)):
+        for j in range(min(max_tokens[b], max_depth + 1) if size else 0):
             token = target_tokens[b, node]
             counts[b], path[b, j], emitted[b, j], last_tokens[b] = j + 1, node, token, token
             (children,) = np.nonzero((parents[b, :size] == node) & (tokens[b, :size] == token))

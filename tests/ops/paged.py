@@ -81,11 +81,15 @@ def exact_rows(kind, x, weight, cos_sin, positions, eps=1e-6, interleaved=True, 
     return rows
 
 
-def assert_stored(kind, after, before, inputs, **options):
-    """Each stored value is a nearest one to the exact result, but for float32's error. No other byte has changed."""
+def assert_stored(kind, after, before, inputs, scale=None, **options):
+    """Each stored value is a nearest one to the exact result, but for float32's error. No other byte has changed.
+
+    A token with a slot but no position is stored as zeros.
+    """
     x, weight, cos_sin, positions, slots = map(np.asarray, inputs)
     got, old = (token_bytes(np.asarray(cache), kind == "index_fp8") for cache in (after, before))
-    stored = (slots >= 0) & (slots < len(old)) & (positions >= 0) & (positions < len(cos_sin))
+    stored, placed = (slots >= 0) & (slots < len(old)), (positions >= 0) & (positions < len(cos_sin))
+    x, positions = np.where(placed[..., None], x, np.zeros_like(x)), np.where(placed, positions, 0)
     np.testing.assert_array_equal(np.delete(got, slots[stored], 0), np.delete(old, slots[stored], 0))
 
     got, exact = got[slots[stored]], exact_rows(kind, x[stored], weight, cos_sin, positions[stored], **options)
@@ -94,6 +98,6 @@ def assert_stored(kind, after, before, inputs, **options):
         np.testing.assert_allclose(got[:, 128:].copy().view(np.float32), scales, 2e-6)
         got, exact = got[:, :128].copy().view("float8_e4m3fn"), exact / scales
     else:
-        got = got.view(before.dtype)
+        got, exact = got.view(before.dtype), exact if scale is None else np.clip(exact / scale, -448, 448)
     best, slack = np.abs(exact.astype(got.dtype).astype(float) - exact), 2e-6 * np.abs(exact).max(1, keepdims=True)
     assert (np.abs(got.astype(float) - exact) <= best + slack).all()

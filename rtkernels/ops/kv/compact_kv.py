@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rtkernels.dispatch.convert import shape_of
 from rtkernels.dispatch.operation import (
     COUNT,
     INDEX,
@@ -22,14 +21,12 @@ from rtkernels.dispatch.operation import (
 from rtkernels.dispatch.run import run
 from rtkernels.dispatch.structs import ARRAY, Filled, Struct
 from rtkernels.dispatch.workspace import Workspace
+from rtkernels.ops.kv.aliases import may_overlap, without_repeats
 from rtkernels.ops.kv.layouts import LAYOUTS, aligned, block_table_argument, check_cache, fp8_values, merge_axes, view
 from rtkernels.ops.kv.paging import check_table_shape
 from rtkernels.ops.results import MAX_BUDGET, MAX_DEPTH, Accepted, require_accepted
 from rtkernels.reference import kv as reference
-from rtkernels.runtime.array import DeviceArray
 from rtkernels.runtime.device import Device
-from rtkernels.runtime.layout import CONSTANT
-from rtkernels.runtime.operands import Operands
 
 MAX_ROW_BYTES = 1 << 30
 
@@ -73,10 +70,10 @@ class CompactKv(Operation):
         self, inputs: tuple[Any, ...], options: Options, out: tuple[Any, ...] | None
     ) -> tuple[tuple[Any, ...], Options]:
         counts, path, block_table, prefix_lens, *caches = inputs
-        distinct, layouts = _distinct(caches), options.layouts
+        distinct, layouts = without_repeats(caches), options.layouts
         if layouts is not None:
             layouts = tuple([layout for layout, cache in zip(layouts, distinct, strict=True) if cache is not None])
-        in_place = out is not None and _overlaps(out[0], prefix_lens, counts)
+        in_place = out is not None and may_overlap(out[0], prefix_lens, counts)
         return (counts, path, block_table, prefix_lens, *distinct), Options(layouts, in_place)
 
     def output_shapes(self, call: Call, options: Options) -> Sequence[Shape]:
@@ -150,8 +147,9 @@ def compact_kv(
 ) -> Any:
     """In each of `caches`, move token `prefix + path[j]` to `prefix + j` for j < `counts`. Returns the new lengths.
 
-    `layouts` gives "rows" or "index_fp8" for each cache, and is required if one is uint8. The result is as if all
-    sources were read first, and `out=prefix_lens` is allowed.
+    A cache is [pages, page_size, ...] of any type, fp8 included. `layouts` gives "rows" or "index_fp8" for each, and is
+    required if one is uint8. `block_table` [B, max_pages] and `prefix_lens` [B] are int32 or int64, and the result is
+    int32 [B]. It is as if all sources were read first, and `out=prefix_lens` is allowed.
     """
     if not isinstance(caches, (list, tuple)):
         raise TypeError(f"caches is a {type(caches).__name__}; it should be a list of caches, such as [cache]")
@@ -164,30 +162,6 @@ def compact_kv(
     return run(OPERATION, inputs, Options(None if layouts is None else tuple(layouts)), out, stream, device, workspace)[
         0
     ]
-
-
-def _distinct(caches: Sequence[Any]) -> Sequence[Any]:
-    """Layers may share a cache, perhaps as equal views, and it must move only once. So the repeats become None."""
-    last_at = {_address(cache): number for number, cache in enumerate(caches)}
-    if None in last_at:
-        raise TypeError(f"caches[{last_at[None]}] is None; it should be an array")
-    if len(last_at) == len(caches):
-        return caches
-    for number, cache in enumerate(caches):
-        other = last_at[_address(cache)]
-        if shape_of("caches", cache) != shape_of("caches", caches[other]):
-            raise ValueError(f"caches[{number}] and caches[{other}] are different views that overlap; list one")
-    return [cache if last_at[_address(cache)] == number else None for number, cache in enumerate(caches)]
-
-
-def _address(cache: Any) -> int | None:
-    if cache is None:
-        return None
-    if isinstance(cache, np.ndarray):
-        return cache.ctypes.data
-    if type(cache) is DeviceArray:
-        return cache.ptr
-    return cache.data_ptr() if hasattr(cache, "data_ptr") else Operands([cache], [False]).pointers[0] or id(cache)
 
 
 def _check_layouts(layouts: Any, caches: int) -> None:
@@ -247,13 +221,3 @@ def _cache_argument(cache: Operand, layout: str) -> Filled:
         run_bytes=run_bytes,
         scales_at=scales_at,
     )
-
-
-def _overlaps(out: Any, *inputs: Any) -> bool:
-    """Whether `out` may share device memory with one of `inputs`."""
-    operands = Operands((out, *inputs), [False] * (1 + len(inputs)))
-    spans = [
-        (0, 0) if layout is None or layout is CONSTANT else [pointer + end for end in layout.span]
-        for pointer, layout in zip(operands.pointers, operands.layouts, strict=True)
-    ]
-    return any(low < spans[0][1] and spans[0][0] < high for low, high in spans[1:])

@@ -1,3 +1,5 @@
 """New public names of this family."""
 
-__all__: list[str] = []
+from rtkernels.ops.kv.trim_tree import trim_tree
+
+__all__ = ["trim_tree"]

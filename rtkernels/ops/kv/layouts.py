@@ -15,6 +15,8 @@ from rtkernels.runtime.layout import layout_of
 
 LAYOUTS = ("rows", "index_fp8")
 HALF_TYPES = {"bfloat16": "rtkernels::bf16", "float16": "rtkernels::fp16"}
+FP8 = "float8_e4m3fn"
+STORED_TYPES = {**HALF_TYPES, FP8: "rtkernels::kv::e4m3"}
 
 _BLOCK_TABLE = Struct("kv/pages.cuh", "BlockTable", pages=INDICES, max_pages="int32", page_bits="int32")
 
@@ -35,11 +37,21 @@ def check_cache(cache: Operand, layout: str) -> int:
     return check_page_size(f"the page size of {cache.name}", page_size_of(shape, layout))
 
 
+def gpu_dtype(operand: Operand) -> str:
+    """The name of its type. Float32 is taken only on the CPU, where it lets a float32 model be checked exactly."""
+    if operand.layout.dtype == np.float32:
+        raise TypeError(
+            f"{operand.name} is float32, which only the CPU takes; convert it to bfloat16 or float16, or pass host "
+            "arrays with device='cpu'"
+        )
+    return operand.layout.dtype.name
+
+
 def like_cache(name: str, rows: Any, cache_name: str, cache: Array) -> Any:
     """Host rows of a wider type are rounded to a host cache's 16 bits."""
-    if cache.dtype.name not in HALF_TYPES:
-        raise TypeError(f"{cache_name} is {cache.dtype}; it should be {' or '.join(HALF_TYPES)}")
-    if isinstance(rows, (list, np.ndarray)):
+    if cache.dtype.name not in (*STORED_TYPES, "float32"):
+        raise TypeError(f"{cache_name} is {cache.dtype}; it should be {' or '.join(STORED_TYPES)}")
+    if cache.dtype.name in HALF_TYPES and isinstance(rows, (list, np.ndarray)):
         rows = as_array(name, rows)
         return rows.astype(cache.dtype) if rows.dtype in ("float32", "float64") else rows
     return rows

@@ -10,7 +10,7 @@ import numpy as np
 from rtkernels.dispatch.operation import MAX_BATCH, Array, ArraySpec, Call, Operand, Operation, Shape, refuse_where
 from rtkernels.dispatch.run import run
 from rtkernels.dispatch.structs import ARRAY, INDICES, Filled, Struct
-from rtkernels.ops.kv.layouts import HALF_TYPES, check_cache, merge_axes, view
+from rtkernels.ops.kv.layouts import FP8, HALF_TYPES, STORED_TYPES, check_cache, merge_axes, view
 from rtkernels.reference.kv import ROPE_WIDTH, page_size_of
 
 C_TYPES = {"float32": "float", **HALF_TYPES}
@@ -19,6 +19,7 @@ C_TYPES = {"float32": "float", **HALF_TYPES}
 MAX_TOKENS = 2**31 - 1
 
 _REAL = ArraySpec(tuple(C_TYPES), batched=False, alignment=16)
+CACHE = ArraySpec((*STORED_TYPES, "float32"), batched=False, written=True, alignment=16)
 TOKEN_INDEX = ArraySpec(("int32", "int64"), batched=False)
 SOURCES = {
     "x": _REAL,
@@ -28,6 +29,7 @@ SOURCES = {
     "slots": TOKEN_INDEX,
 }
 
+SCALE = Struct("kv/packed.cuh", "Scale", scale="float32", inverse="float32")
 _STORE = Struct(
     "kv/store.cuh",
     "Store<float, rtkernels::bf16>",
@@ -51,6 +53,7 @@ class Options(NamedTuple):
     eps: float
     interleaved: bool
     hadamard: bool = False
+    cache_scale: float = 1.0
 
 
 class Store(Operation):
@@ -77,13 +80,13 @@ class Store(Operation):
         if layout == "rows" and cache.shape[2:] != (self.width,):
             raise ValueError(f"cache has shape {list(cache.shape)}; it should be [pages, page_size, {self.width}]")
         check_cache(cache, layout)
+        check_scaled("cache_scale", options.cache_scale, cache)
         return []
 
     def check_values(self, arrays: Sequence[Array], options: Options) -> None:
         _, _, cos_sin, positions, slots, cache = arrays
         check_slots(slots, len(cache) * page_size_of(cache.shape, _layout(cache.dtype)))
-        outside = (slots >= 0) & ((positions < 0) | (positions >= len(cos_sin)))
-        refuse_where("positions", positions, outside, f"it should be one of the {len(cos_sin)} rows of cos_sin")
+        check_positions(positions, slots, len(cos_sin))
 
     def run(self, inputs: tuple[Any, ...], options: Options, out: Any, stream: Any, device: Any) -> None:
         if out is not None and out is not inputs[-1]:
@@ -93,12 +96,8 @@ class Store(Operation):
         run(self, inputs, options, None, stream, device)
 
 
-def store_options(eps: Any, interleaved: Any, hadamard: Any = False) -> Options:
-    if type(eps) is not float and (not isinstance(eps, numbers.Real) or isinstance(eps, bool)):
-        raise TypeError(f"eps is {eps!r}, a {type(eps).__name__}; it should be a number")
-    if not 0 <= float(eps) < 1e38:
-        raise ValueError(f"eps is {eps}; it should be 0 or more, and finite in float32")
-    return Options(float(eps), _flag("interleaved", interleaved), _flag("hadamard", hadamard))
+def scale_argument(scale: float) -> Filled:
+    return SCALE(scale=scale, inverse=1 / np.float32(scale))
 
 
 def store_argument(call: Call, cache: Operand, options: Options) -> tuple[Filled, int, int]:
@@ -148,11 +147,41 @@ def check_slots(slots: Array, room: int) -> None:
     refuse_where("slots", slots, slots >= room, f"it should be below the cache's {room} slots, or negative to skip")
 
 
-def _layout(cache_dtype: np.dtype[Any]) -> str:
-    return "index_fp8" if cache_dtype == np.uint8 else "rows"
+def check_positions(positions: Array, slots: Array, rows: int) -> None:
+    outside = (slots >= 0) & ((positions < 0) | (positions >= rows))
+    refuse_where("positions", positions, outside, f"it should be one of the {rows} rows of cos_sin")
 
 
-def _flag(name: str, value: Any) -> bool:
+def check_eps(eps: Any) -> float:
+    if not 0 <= (number := _number("eps", eps)) < 1e38:
+        raise ValueError(f"eps is {eps}; it should be 0 or more, and finite in float32")
+    return number
+
+
+def check_scale(name: str, scale: Any) -> float:
+    if not 1e-30 <= (number := _number(name, scale)) <= 1e30:
+        raise ValueError(f"{name} is {scale}; it should be from 1e-30 to 1e30")
+    return number
+
+
+def check_scaled(name: str, scale: float, cache: Operand) -> None:
+    if cache.layout.dtype.name != FP8 and scale != 1:
+        raise ValueError(
+            f"{name} is {scale}, but only an fp8 cache is scaled, and {cache.name} is {cache.layout.dtype}"
+        )
+
+
+def check_flag(name: str, value: Any) -> bool:
     if not isinstance(value, (int, np.bool_)):
         raise TypeError(f"{name} is {value!r}, a {type(value).__name__}; it should be True or False")
     return bool(value)
+
+
+def _number(name: str, value: Any) -> float:
+    if type(value) is not float and (not isinstance(value, numbers.Real) or isinstance(value, bool)):
+        raise TypeError(f"{name} is {value!r}, a {type(value).__name__}; it should be a number")
+    return float(value)
+
+
+def _layout(cache_dtype: np.dtype[Any]) -> str:
+    return "index_fp8" if cache_dtype == np.uint8 else "rows"

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from rtkernels.dispatch.operation import Array, ArraySpec, Call, Step, Variant
-from rtkernels.ops.kv.layouts import aligned, fp8_values
-from rtkernels.ops.kv.store import C_TYPES, SOURCES, Options, Store, store_argument, store_options
+from rtkernels.ops.kv.layouts import aligned, fp8_values, gpu_dtype
+from rtkernels.ops.kv.store import C_TYPES, SOURCES, Options, Store, check_eps, check_flag, store_argument
 from rtkernels.reference import kv as reference
 from rtkernels.runtime.device import Device
 
@@ -24,14 +24,14 @@ _BY_TYPES = {
 
 class StoreIndexK(Store):
     name = "store_index_k"
-    inputs = {**SOURCES, "cache": ArraySpec(tuple(_STORED), batched=False, written=True, alignment=4)}
+    inputs = {**SOURCES, "cache": ArraySpec((*_STORED, "float32"), batched=False, written=True, alignment=4)}
     variants = tuple(_BY_TYPES.values())
     width = normed_width = reference.KEY_WIDTH
 
     def steps(self, call: Call, options: Options, device: Device) -> Sequence[Step]:
         if not call.x.layout.size:
             return []
-        stored = call.cache.layout.dtype.name
+        stored = gpu_dtype(call.cache)
         variant = _BY_TYPES[call.x.layout.dtype.name, stored]
         cache = fp8_values(call.cache) if stored == "uint8" else aligned(call.cache, 16)
         argument, outer, inner = store_argument(call, cache, options)
@@ -41,7 +41,9 @@ class StoreIndexK(Store):
 
     def reference(self, arrays: Sequence[Array], options: Options) -> Sequence[Array]:
         x, weight, cos_sin, positions, slots, cache = arrays
-        reference.store_index_k(x, weight, cos_sin, positions, slots, cache, *options)
+        reference.store_index_k(
+            x, weight, cos_sin, positions, slots, cache, options.eps, options.interleaved, options.hadamard
+        )
         return []
 
 
@@ -66,7 +68,9 @@ def store_index_k(
     """Write `x` [..., 128] to `slots` of `cache`: RMSNorm, RoPE on the last 64, then a Hadamard transform.
 
     `cache` is bfloat16 [pages, page_size, 128], or for fp8 it is uint8 [pages, page_size * 132] or
-    [pages, page_size, 132]: a page's e4m3 values, then its float32 scales. The rest is as in `store_mla_kv`.
+    [pages, page_size, 132]: a page's e4m3 values, then its float32 scales. On the CPU it may be float32. The rest
+    is as in `store_mla_kv`.
     """
     inputs = (x, weight, cos_sin, positions, slots, cache)
-    OPERATION.run(inputs, store_options(eps, interleaved, hadamard), out, stream, device)
+    options = Options(check_eps(eps), check_flag("interleaved", interleaved), check_flag("hadamard", hadamard))
+    OPERATION.run(inputs, options, out, stream, device)

@@ -37,9 +37,7 @@ class TreeSlots(Operation):
     variants = (_VARIANT,)
 
     def output_shapes(self, call: Call, options: Options) -> Sequence[Shape]:
-        (nodes,) = call.split_batch(call.depths, "N")
-        if not 1 <= nodes <= MAX_BUDGET + 1:
-            raise ValueError(f"tree.depths has N = {nodes} nodes; N should be from 1 to {MAX_BUDGET + 1}")
+        check_node_count(call)
         check_table_shape(call, call.block_table)
         call.expect_per_request(call.sizes, call.prefix_lens)
         return [call.depths.shape] * 2
@@ -50,14 +48,25 @@ class TreeSlots(Operation):
         return [Step(_VARIANT, (-(-nodes // _VARIANT.threads), call.batch), (*arrays, *call.outputs.values(), nodes))]
 
     def check_values(self, arrays: Sequence[Array], options: Options) -> None:
-        depths, sizes, _, _ = arrays
-        nodes = depths.shape[-1]
-        refuse_where("tree.depths", depths, (depths < 0) | (depths > MAX_DEPTH), f"it should be from 0 to {MAX_DEPTH}")
-        refuse_where("tree.sizes", sizes, (sizes < 0) | (sizes > nodes), f"it should be from 0 to N = {nodes}")
+        check_depths_and_sizes(*arrays[:2])
 
     def reference(self, arrays: Sequence[Array], options: Options) -> Sequence[Array]:
         depths, sizes, block_table, prefix_lens = arrays
         return reference.tree_slots(depths, sizes, block_table, prefix_lens, 1 << options.page_bits)
+
+
+def check_node_count(call: Call) -> int:
+    """Takes the call's batch from its tree.depths, and returns N."""
+    (nodes,) = call.split_batch(call.depths, "N")
+    if not 1 <= nodes <= MAX_BUDGET + 1:
+        raise ValueError(f"tree.depths has N = {nodes} nodes; N should be from 1 to {MAX_BUDGET + 1}")
+    return nodes
+
+
+def check_depths_and_sizes(depths: Array, sizes: Array) -> None:
+    nodes = depths.shape[-1]
+    refuse_where("tree.depths", depths, (depths < 0) | (depths > MAX_DEPTH), f"it should be from 0 to {MAX_DEPTH}")
+    refuse_where("tree.sizes", sizes, (sizes < 0) | (sizes > nodes), f"it should be from 0 to N = {nodes}")
 
 
 OPERATION = TreeSlots()
@@ -73,10 +82,11 @@ def tree_slots(
     stream: Any = None,
     device: Any = None,
 ) -> tuple[Any, Any]:
-    """`(positions, slots)`, both [B, N]: node i stands at `prefix_lens[b] + depths[i]`, and is stored as token
-    `prefix_lens[b] + i`.
+    """`(positions, slots)`, both int32 [B, N]: node i stands at `prefix_lens[b] + depths[i]`, and is stored as token
+    `prefix_lens[b] + i`. `block_table` [B, max_pages] and `prefix_lens` [B] are int32 or int64.
 
-    Unused nodes and tokens with no page get slot -1. A negative length marks a padding request: slots -1, positions 0.
+    Unused nodes and tokens with no page get slot -1; `trim_tree` keeps the latter from being accepted. A negative
+    length marks a padding request: slots -1, positions 0.
     """
     require_tree(tree)
     page_bits = check_page_size("page_size", integer("page_size", page_size, 1, MAX_PAGE_SIZE))

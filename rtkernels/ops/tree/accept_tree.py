@@ -80,7 +80,7 @@ class AcceptTree(Operation):
 
     def check_values(self, arrays: Sequence[Array], options: Options) -> None:
         _, parents, sizes, _, max_tokens = arrays
-        check_tree_values("tree.parents", parents, "tree.sizes", sizes)
+        check_tree_values("tree.parents", parents, "tree.sizes", sizes, least=0)
         refuse_where("max_tokens", max_tokens, max_tokens < 0, "it should be 0 or more")
 
     def reference(self, arrays: Sequence[Array], options: Options) -> Sequence[Array]:
@@ -105,6 +105,7 @@ def accept_tree(
 
     `target_tokens`, int32 or int64 [B, N], is the target model's token after each node. The walk also ends after one
     of `stop_tokens`, at most 63 Python integers, or after `max_tokens` [B] tokens; 0 there marks a padding request.
+    A tree of size 0, as `trim_tree` may leave, emits nothing.
     """
     require_tree(tree)
     depth = integer("tree.max_depth", tree.max_depth, 0, MAX_DEPTH)

@@ -71,10 +71,12 @@ def check_tree_shapes(call: Call, tokens: Operand, parents: Operand, sizes: Oper
     return nodes
 
 
-def check_tree_values(parents_name: str, parents: Array, sizes_name: str, sizes: Array) -> Array:
+def check_tree_values(parents_name: str, parents: Array, sizes_name: str, sizes: Array, least: int = 1) -> Array:
     """Returns which nodes are in use."""
     node = np.arange(parents.shape[-1])
-    refuse_where(sizes_name, sizes, (sizes < 1) | (sizes > len(node)), f"it should be from 1 to N = {len(node)}")
+    refuse_where(
+        sizes_name, sizes, (sizes < least) | (sizes > len(node)), f"it should be from {least} to N = {len(node)}"
+    )
     used: Array = np.broadcast_to(node < sizes.reshape(-1, 1), (parents.size // len(node), len(node))).reshape(
         parents.shape
     )

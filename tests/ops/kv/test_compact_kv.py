@@ -3,6 +3,7 @@ import pytest
 
 import rtkernels as rk
 from tests.ops.paged import PAGE_SIZES, accepted_of, assert_same_bytes, random_bytes, shuffled_table, token_bytes
+from tests.support import permuted
 
 ROWS = [((576,), "bfloat16"), ((3, 500), "float32"), ((), "float32"), ((7,), "float16"), ((132,), "uint8")]
 
@@ -166,3 +167,32 @@ def test_equal_views_of_one_cache_move_once(device):
     assert cache.ravel()[:4].tolist() == [0, 2, 3, 3]
     with pytest.raises(ValueError, match="different views that overlap"):
         rk.compact_kv([cache, cache[:, :4]], accepted, [[0]], [0], device=device)
+
+
+@pytest.mark.parametrize(
+    "other",
+    [
+        lambda x: permuted(x, 0, 2, 1),
+        lambda x: x[1:],
+        lambda x: x[::-1],
+        lambda x: x[..., 3:],
+        lambda x: x.view("int8"),
+    ],
+)
+def test_views_that_differ_and_share_a_byte_are_refused(cuda, other):
+    before = np.arange(32, dtype=np.float32).reshape(2, 4, 4)
+    cache, indices = rk.to_device(before), [rk.to_device(array) for array in ([2], [[0, 2]], [[1]])]
+    with pytest.raises(ValueError, match=r"caches\[.\] and caches\[.\] are different views that overlap"):
+        rk.compact_kv([cache, rk.empty(before.shape), other(cache)], accepted_of(*indices[:2]), indices[2], 0)
+    assert_same_bytes(cache, before)
+
+
+def test_on_the_host_too_and_interleaved_fp8_views_all_move(device):
+    both = random_bytes(np.random.default_rng(0), (2, 4, 2, 4, 16), "float8_e4m3fn")
+    (keys, values), expected = np.moveaxis(both, 2, 0), both.copy()
+    arguments = accepted_of([2], [[0, 2]]), [[1]], [0]
+    with pytest.raises(ValueError, match="different views that overlap"):
+        rk.compact_kv([keys, keys.swapaxes(1, 2)], *arguments, device=device)
+    rk.compact_kv([keys, values], *arguments, device=device)
+    expected[1, 1] = expected[1, 2]
+    assert_same_bytes(both, expected)

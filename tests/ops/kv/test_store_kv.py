@@ -5,6 +5,8 @@ import rtkernels as rk
 from tests.ops.paged import assert_same_bytes, random_bytes
 from tests.support import permuted
 
+FP8 = "float8_e4m3fn"
+
 
 def scattered(cache, rows, slots):
     flat = cache.reshape(-1, *cache.shape[2:]).copy()
@@ -47,6 +49,25 @@ def test_slices_of_one_projection_into_caches_that_lie_head_by_head(cuda):
         assert_same_bytes(caches[side], scattered(before[:, side].swapaxes(1, 2), rows, slots))
 
 
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("scales", [(1, 0.3), (1e-30, 1e30), (1 / 448, 24)])
+def test_fp8_holds_every_values_quotient_rounded_and_saturated(device, dtype, scales):
+    rows, caches = np.arange(2**16, dtype=np.uint16).view(dtype).reshape(64, 8, 128), np.zeros((2, 1, 64, 8, 128), FP8)
+    rk.store_kv(rows, rows, np.arange(64), *caches, k_scale=scales[0], v_scale=scales[1], device=device)
+    for cache, scale in zip(caches, scales, strict=True):
+        with np.errstate(all="ignore"):
+            expected = (rows.astype("f") / np.float32(scale)).clip(-448, 448).astype(FP8)
+        np.testing.assert_array_equal(cache[0].astype("f"), expected.astype("f"))
+
+
+def test_float32_is_for_the_cpu(cuda):
+    rows, caches = np.random.default_rng(2).standard_normal((2, 1, 1, 8), "f"), np.zeros((2, 1, 1, 1, 8), "f")
+    with pytest.raises(TypeError, match="k_cache is float32, which only the CPU takes"):
+        rk.store_kv(*rows, [0], *caches, device=cuda)
+    rk.store_kv(*rows, [0], *caches, device="cpu")
+    assert_same_bytes(caches[:, 0], rows)
+
+
 def test_wider_host_rows_are_rounded(device):
     caches = np.zeros((2, 1, 2, 1, 8), "bfloat16")
     rk.store_kv(np.full((1, 1, 8), 1.001), [[[2.0] * 8]], [1], *caches, device=device)
@@ -71,7 +92,11 @@ def test_wrong_arguments_are_named_and_nothing_is_written(device):
         ({"slots": [0, 1, 32]}, ValueError, r"slots\[2\] is 32"),
         ({"k_cache": caches[0, ..., :4]}, ValueError, "multiple of 8"),
         ({"k_cache": caches[0, :, :6]}, ValueError, "page size of k_cache is 6"),
-        ({"k_cache": caches[0].astype("f")}, TypeError, "k_cache is float32"),
+        ({"k_cache": caches[0].astype("d")}, TypeError, "k_cache is float64"),
+        ({"v_cache": caches[1].astype(FP8)}, TypeError, "v_cache is float8_e4m3fn; it should be float16"),
+        ({"k_scale": 0.5}, ValueError, "k_scale is 0.5, but only an fp8 cache is scaled"),
+        ({"v_scale": 0}, ValueError, "v_scale is 0; it should be from 1e-30"),
+        ({"v_scale": "1"}, TypeError, "v_scale is '1'"),
         ({"v_cache": caches[1, :2]}, ValueError, "v_cache has shape.*like k_cache"),
         ({"v_cache": np.broadcast_to(caches[1], caches[1].shape)}, ValueError, "v_cache is updated in place"),
         ({"out": rows}, TypeError, "writes its caches"),

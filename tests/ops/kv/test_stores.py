@@ -45,6 +45,27 @@ def test_page_sizes_and_strided_host_caches(device, kind, page_size):
     assert_stored(kind, cache, before, inputs)
 
 
+@pytest.mark.parametrize("dtype", ["bfloat16", *(pytest.param(name, marks=pytest.mark.gpu) for name in FLOATS[1:])])
+@pytest.mark.parametrize("scale", [1, 0.004])
+def test_an_fp8_mla_cache_holds_the_quotient_saturated(device, dtype, scale):
+    rng = np.random.default_rng(7)
+    inputs, before = store_inputs(rng, "mla", (3, 7), 32, dtype), empty_cache(rng, "mla", 4, 8, "float8_e4m3fn")
+    cache = before.copy()
+    rk.store_mla_kv(*inputs, cache, cache_scale=scale, device=device)
+    assert_stored("mla", cache, before, inputs, scale=scale)
+
+
+@pytest.mark.parametrize("kind", ["mla", "index"])
+def test_float32_caches_are_for_the_cpu(cuda, kind):
+    rng = np.random.default_rng(8)
+    inputs, before = store_inputs(rng, kind, (5,), 8, "float32"), empty_cache(rng, kind, 2, 4, "float32")
+    cache = before.copy()
+    with pytest.raises(TypeError, match="cache is float32, which only the CPU takes"):
+        store(kind, *inputs, cache, device=cuda)
+    store(kind, *inputs, cache, device="cpu")
+    assert_stored(kind, cache, before, inputs)
+
+
 def test_the_fp8_page_by_hand(device):
     x, cos_sin = np.zeros((2, 128)), np.repeat([[1.0, 0.0]], 32, 1)
     x[0, :4] = 8, -8, 0, 0
@@ -85,7 +106,7 @@ def test_nan_stays_nan_in_its_own_row(device, kind):
 
 
 @each_kind
-def test_out_of_range_device_values_write_nothing(cuda, kind):
+def test_on_the_device_a_bad_position_stores_zeros_and_a_bad_slot_nothing(cuda, kind):
     rng = np.random.default_rng(2)
     inputs, before = store_inputs(rng, kind, (11,), 16), empty_cache(rng, kind, 4, 4)
     inputs[3] = np.array([49, 0, 0, 0, 0, 0, 50, -1, 2**32, -(2**63), 0])
@@ -138,7 +159,8 @@ def test_more_tokens_than_the_gpu_has_threads_for(cuda, kind, tokens):
         ("mla", "slots", [0], ValueError, r"slots has shape \[1\]; it should be \[2\]"),
         ("mla", "slots", [0, 8], ValueError, r"slots\[1\] is 8; it should be below the cache's 8 slots"),
         ("index", "positions", [0, 50], ValueError, r"positions\[1\] is 50"),
-        ("mla", "cache", np.zeros((2, 4, 576), "f"), TypeError, "cache is float32; it should be bfloat16 or float16"),
+        ("mla", "cache", np.zeros((2, 4, 576), "d"), TypeError, "cache is float64; it should be bfloat16 or float16"),
+        ("mla", "cache_scale", 2, ValueError, "cache_scale is 2.0, but only an fp8 cache is scaled"),
         ("mla", "cache", np.zeros((2, 3, 576), "e"), ValueError, "the page size of cache is 3"),
         ("mla", "cache", np.broadcast_to(np.float16(0), (2, 4, 576)), ValueError, "cache is updated in place"),
         ("index", "cache", np.zeros((2, 4, 128), "B"), ValueError, r"should be \[pages, page_size \* 132\]"),

@@ -1,3 +1,29 @@
 """This family's parts of the sanitizers' workload."""
 
-PARTS = ()
+import itertools
+
+import numpy as np
+
+import rtkernels as rk
+from tests.ops.layers.cases import HALVES, normal
+
+
+def layers():
+    rng = np.random.default_rng(0)
+
+    def values(*shape):
+        return rk.to_device(normal(rng, shape, dtype))
+
+    for dtype in HALVES:
+        for hidden in (72, 1032, 4104, 8200):
+            rk.add_rms_norm(values(3, hidden), values(hidden), residual=values(3, hidden)).numpy()
+        for activation in ("silu", "gelu_tanh", "gelu"):
+            rk.gated_activation(values(3, 2 * 72), activation=activation).numpy()
+        for stored, width in itertools.product((dtype, "float8_e4m3fn"), (48, 22)):
+            where = map(rk.to_device, (np.ones((5, width), "f"), [4, 0, 5], [7, -1, 0]))
+            caches = (rk.empty((2, 4, 3, 96), stored) for _ in range(2))
+            heads = values(3, 9, 96), values(3, 3, 96), values(3, 3, 96)
+            rk.rope_store_kv(*heads, *where, *caches, q_weight=values(96)).numpy()
+
+
+PARTS = (layers,)

@@ -1,0 +1,89 @@
+// rope_store_kv: all between the QKV projection and attention. RMSNorm on each head of q and k, RoPE, and the store.
+//
+//   in      for tokens [gridDim.z, gridDim.x]: q [..., heads, 8 pieces]; k, v [..., kv_heads, 8 pieces]; positions and
+//           slots [...]. cos_sin [max_position, width]; q_weight, k_weight [8 pieces], each null for no norm
+//   out     out, like q, which it may be; k_cache, v_cache [pages, page_size, kv_heads, 8 pieces] of T or e4m3
+//   launch  a team of 2^team_bits >= pieces lanes for each head of q and of k: gridDim.y blocks of kThreads a token
+//   bad     a token whose slot is out of range isn't stored. One whose position is gets zeros for q, k and v
+//   PDL     touches no global memory before its wait, but has L2 fetch the weights and indices
+//
+// Every team does the same work, so a warp may mix queries and keys. A key's team also carries its value.
+#pragma once
+
+#include <rtkernels/pdl.cuh>
+
+#include "../kv/pages.cuh"
+#include "rope.cuh"
+
+namespace rtkernels::layers {
+
+template <class T, class Stored>
+struct RopeStoreKv {
+  Array<const T> q, k, v;
+  Array<T> out;
+  Indices positions, slots;
+  Array<const float> cos_sin;
+  Array<const T> q_weight, k_weight;
+  Array<Stored> k_cache, v_cache;
+  i64 pages;
+  u32 max_position, heads, kv_heads, pieces;
+  int team_bits, page_bits;
+  float inverse_width, eps;
+  kv::Scale k_scale, v_scale;
+  Pairing pairing;
+};
+
+template <class T, class Stored, bool kByPieces, int kThreads>
+__global__ void __launch_bounds__(kThreads) rope_store_kv(const __grid_constant__ RopeStoreKv<T, Stored> args) {
+  // Find this thread's piece. Threads with none stay, as they take part in the shuffles.
+  const u32 outer = blockIdx.z, token = blockIdx.x, thread = blockIdx.y * kThreads + threadIdx.x;
+  const u32 head = thread >> args.team_bits, member = thread - (head << args.team_bits), kv_head = head - args.heads;
+  const bool is_query = head < args.heads && member < args.pieces;
+  const bool is_key = kv_head < args.kv_heads && member < args.pieces;
+  const T* source = pinned(is_key ? args.k.at(outer, token, kv_head) : args.q.at(outer, token, head));
+  const T* v = pinned(args.v.at(outer, token, kv_head));
+  const T* weights = is_key ? args.k_weight.data : is_query ? args.q_weight.data : nullptr;
+  const kv::IndexRow positions(args.positions, outer, args.positions.stride[1]);
+  const kv::IndexRow slots(args.slots, outer, args.slots.stride[1]);
+
+  // Since the layer before, its weights have passed through L2, so these lie in DRAM.
+  if (weights && token == 0) prefetch_to_l2(weights + member * kPiece);
+  if (thread == 0) positions.prefetch(token), slots.prefetch(token);
+  pdl_wait();
+
+  // Start the loads. Only the angles wait for another: the position.
+  Piece<T> piece = {}, value = {}, weight = {};
+  if (is_query || is_key) piece = Piece<T>::load(source, member);
+  if (is_key) value = Piece<T>::load(v, member);
+  if (weights) weight = Piece<T>::load(weights, member);
+  pdl_trigger();  // here, it keeps the assembler from putting those loads after the first use of the position
+  const i64 position = positions.load_if(true, token), slot = slots.load_if(is_key, token);
+  const bool placed = u64(position) < args.max_position;
+  const Rope<kByPieces> rope(args.pairing, member, args.cos_sin.at(u32(position)), placed);
+
+  // While the angles are on their way, find where the results go, and take the norm.
+  const kv::Place place = kv::Place::of_slot(slot, args.page_bits);
+  T* out = pinned(args.out.at(outer, token, head));
+  Stored* k_row = pinned(args.k_cache.at(place.page, u32(place.offset), kv_head));
+  Stored* v_row = pinned(args.v_cache.at(place.page, u32(place.offset), kv_head));
+  if (args.q_weight.data || args.k_weight.data) {
+    float squares = sum_of_squares(piece);
+#pragma unroll
+    for (int bit = 0; bit < 5; ++bit) {
+      const float theirs = __shfl_xor_sync(kAllLanes, squares, 1 << bit);
+      if (bit < args.team_bits) squares += theirs;
+    }
+    if (weights) piece = normalize(piece, rsqrtf(squares * args.inverse_width + args.eps), weight);
+  }
+  piece = rope.apply(piece);
+
+  // Attention reads a token's slot whatever its position, so the slot mustn't keep what it held: that may be NaN.
+  if (!placed) piece.clear(), value.clear();
+  if (is_query) piece.store(out, member);
+  if (place.within(args.pages)) {
+    kv::to_cache<Stored>(piece, args.k_scale).store(k_row, member);
+    kv::to_cache<Stored>(value, args.v_scale).store(v_row, member);
+  }
+}
+
+}  // namespace rtkernels::layers

@@ -1,0 +1,54 @@
+"""The fused layer operations.
+
+They compute in float32, and round to the arrays' type wherever transformers' modules make a tensor of it.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+
+_erf = np.vectorize(math.erf, otypes=[np.float32])
+
+ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
+    "silu": lambda x: x / (1 + np.exp(-x)),
+    "gelu_tanh": lambda x: 0.5 * x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x))),
+    "gelu": lambda x: 0.5 * x * (1 + _erf(x * math.sqrt(0.5))),
+}
+
+
+@np.errstate(all="ignore")
+def add_rms_norm(x: Array, weight: Array, residual: Array | None, eps: float) -> Array:
+    if residual is not None:
+        residual += x
+    return _rms_norm(x if residual is None else residual, weight, eps)
+
+
+@np.errstate(all="ignore")
+def norm_and_rotate(heads: Array, weight: Array | None, angles: Array, eps: float, interleaved: bool) -> Array:
+    """`heads` is [..., H, D], and `angles` [..., R] holds each token's row of cos_sin."""
+    result = heads.copy() if weight is None else _rms_norm(heads, weight, eps)
+    width = angles.shape[-1]
+    cos, sin = np.split(angles[..., None, :].astype(heads.dtype), 2, -1)
+    parts = np.s_[0:width:2, 1:width:2] if interleaved else np.s_[: width // 2, width // 2 : width]
+    first, second = (result[..., part] for part in parts)
+    first[...], second[...] = first * cos - second * sin, second * cos + first * sin
+    return result
+
+
+@np.errstate(all="ignore")
+def gated_activation(x: Array, activation: str) -> Array:
+    gate, up = np.split(x, 2, -1)
+    result: Array = ACTIVATIONS[activation](gate.astype(np.float32, copy=False)).astype(x.dtype, copy=False) * up
+    return result
+
+
+def _rms_norm(rows: Array, weight: Array, eps: float) -> Array:
+    wide = rows.astype(np.float32, copy=False)
+    inverse_rms = 1 / np.sqrt(np.mean(wide * wide, -1, keepdims=True) + np.float32(eps))
+    result: Array = (wide * inverse_rms).astype(rows.dtype, copy=False) * weight
+    return result
