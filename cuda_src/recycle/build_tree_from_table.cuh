@@ -1,14 +1,15 @@
 // build_tree_from_table: the likeliest continuations of each request's text, by the recycling table.
 //
-//   in      table [8, slots, 8]; tokens [B, max_length]; lengths [B]. The root is tokens[b, lengths[b]].
+//   in      table [8, slots, 8]; texts [B, max_length]; lengths [B]. The root is texts[b, lengths[b]].
 //   out     Tree of budget + 1 nodes, in order of falling probability; then depth, the parent's index, and the token
 //   launch  a block of kThreads for each request, kSharedBytes of shared memory, budget < kNodes
 //   bad     a negative length gives a lone root of token 0; so does one past the text, which also sets status.
 //           Whatever the table holds, the result is a tree.
-//   PDL     touches no global memory before its wait
+//   PDL     touches no global memory before its wait, and never triggers early, as others may read a Tree at once
 //
 // Best-first search would wait for memory once a node. This waits once a level: it expands all of the deepest nodes at
-// once, and keeps the best of the tree and their children. No child is likelier than its parent, so the tree is the same.
+// once, and keeps the best of the tree and their children. No child is likelier than its parent, so the tree is the
+// same.
 #pragma once
 
 #include <rtkernels/pdl.cuh>
@@ -18,9 +19,9 @@
 
 namespace rtkernels::recycle {
 
-constexpr u32 kRootScore = 1 << 23;  // a score is a path's probability, in these units
-constexpr u32 kUnknownWeight = 12;   // the say of "none of these"
-constexpr int kLongestMatch = 16;    // earlier text is compared with this many of the last tokens
+constexpr u32 kRootScore = 1 << 23;                 // a score is a path's probability, in these units
+constexpr u32 kUnknownWeight = 12;                  // the say of "none of these"
+constexpr int kLongestMatch = 16;                   // earlier text is compared with this many of the last tokens
 constexpr int kCopyWeight = 32, kTrustedMatch = 8;  // a copied token's say, for each matching token up to so many
 
 // A node needs a probability of 1 / max_offers. A level's probabilities sum to at most 1, which bounds its nodes.
@@ -61,8 +62,8 @@ struct Search {
   }
 
   // Finds the earlier place where the text matches its own end for longest; of several, the latest.
-  __device__ void find_repeat(const Indices& tokens, int request, int length) {
-    const auto token_at = [&](int at) { return at >= 0 ? u32(tokens(request, at)) : ~0u; };
+  __device__ void find_repeat(const Indices& texts, int request, int length) {
+    const auto token_at = [&](int at) { return at >= 0 ? u32(texts(request, at)) : ~0u; };
     if (threadIdx.x < kLongestMatch) last_tokens[threadIdx.x] = token_at(length - int(threadIdx.x));
     u32 next = threadIdx.x < length ? token_at(threadIdx.x) : 0, best = 0;
     __syncthreads();
@@ -208,7 +209,7 @@ struct Search {
 
 template <int kThreads, int kNodes, int kSharedBytes>
 __global__ void __launch_bounds__(kThreads)
-    build_tree_from_table(Array<u32> table, Indices tokens, Indices lengths, const __grid_constant__ tree::Tree out,
+    build_tree_from_table(Array<u32> table, Indices texts, Indices lengths, const __grid_constant__ tree::Tree out,
                           int slots, int max_length, int budget, int max_depth) {
   struct Shared {
     Search<kThreads, kNodes> search;
@@ -228,15 +229,14 @@ __global__ void __launch_bounds__(kThreads)
 
   const i64 length = lengths(request);
   const bool active = 0 <= length && length < max_length;
-  const i64 root = active ? tokens(request, length) : 0;
+  const i64 root = active ? texts(request, length) : 0;
   if (threadIdx.x == 0) shared.status = length >= max_length ? tree::kBadCount : 0;
   int size = 1;
   if (active) {
-    search.find_repeat(tokens, request, length);
+    search.find_repeat(texts, request, length);
     size = search.run(table, slots, budget, max_depth);
   }
   __syncthreads();
-  pdl_trigger();
 
   // Write the nodes out, while a warp for each looks for its nearest elder sibling.
   block_for_from_last<kThreads>(size, [&](int i) {

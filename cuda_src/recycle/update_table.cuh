@@ -1,10 +1,11 @@
 // update_table_from_tree and update_table_from_text: fold the target's predictions into the recycling table.
 //
-//   in      tokens [B, max_length]; lengths [B]; log_probs and token_ids [B, n, K], descending, of which 8 are read;
+//   in      texts [B, max_length]; lengths [B]; log_probs and token_ids [B, n, K], descending, of which 8 are read;
 //           temperature [B]; and a tree's tokens, parents and sizes, or the text position of each request's first row
 //   in out  table [8, slots, 8]
 //   launch  a grid of (shards, 8 kinds) blocks of kRound threads, kSharedBytes of shared memory
-//   order   row i of request b is number i * B + b, and rows are learned in rounds of kRound. In a round, a slot goes to
+//   order   row i of request b is number i * B + b, and rows are learned in rounds of kRound. In a round, a slot goes
+//   to
 //           the context of its first row, and takes in that context's first kMaxRows rows.
 //   bad     a row teaches nothing if its request's length is outside the text or its first log-prob isn't finite.
 //           A NaN candidate, or a token that doesn't fit the table, is left out. A wrong parent counts as the root.
@@ -21,19 +22,19 @@
 namespace rtkernels::recycle {
 
 constexpr int kRound = 1024, kMaxRows = 15;
-constexpr u32 kFollowerShare = 3327;  // of a text row's probability, for the token that did follow
+constexpr u32 kFollowerShare = 3327;       // of a text row's probability, for the token that did follow
 constexpr float kLeastTemperature = 0.5f;  // a greedy target's runners-up are still worth drafting in other contexts
 
 // What both kernels learn from.
 struct Predictions {
-  Indices tokens, lengths;
+  Indices texts, lengths;
   Array<float> log_probs;
   Indices token_ids;
   Array<float> temperatures;  // null where `temperature` serves all requests
   float temperature;
   int batch, max_length, rows, candidates;
 
-  __device__ u32 token_at(int request, i64 at) const { return at >= 0 ? u32(tokens(request, at)) : ~0u; }
+  __device__ u32 token_at(int request, i64 at) const { return at >= 0 ? u32(texts(request, at)) : ~0u; }
 };
 
 // Rows that are the nodes of trees.
@@ -185,9 +186,8 @@ struct Shard {
 };
 
 template <class Rows, int kSharedBytes>
-__global__ void __launch_bounds__(kRound)
-    update_table(Array<u32> table, const __grid_constant__ Predictions in, const __grid_constant__ Rows rows,
-                 int slots) {
+__global__ void __launch_bounds__(kRound) update_table(Array<u32> table, const __grid_constant__ Predictions in,
+                                                       const __grid_constant__ Rows rows, int slots) {
   auto& shard = shared_memory<Shard, kSharedBytes>();
   const Kind kind = kKindTable[blockIdx.y];
   shard.tallies[warp_id()].clear();

@@ -46,20 +46,20 @@ _INCLUDED = np.array([[kind.tokens >> k & 1 for kind in KINDS] for k in range(HI
 _EACH_KIND = np.arange(len(KINDS))
 
 
-def build_tree_from_table(table: Array, tokens: Array, lengths: Array, budget: int, max_depth: int) -> list[Array]:
+def build_tree_from_table(table: Array, texts: Array, lengths: Array, budget: int, max_depth: int) -> list[Array]:
     words = table.view(np.uint32)
     trees = [
         _best_first(words, text[: length + 1], budget, max_depth) if length >= 0 else ([0], [-1], [0.0])
-        for text, length in zip(tokens, lengths, strict=True)
+        for text, length in zip(texts, lengths, strict=True)
     ]
     return _fields(trees, budget + 1)
 
 
 def update_table_from_tree(
     table: Array,
-    tokens: Array,
+    texts: Array,
     lengths: Array,
-    tree_tokens: Array,
+    tokens: Array,
     parents: Array,
     sizes: Array,
     log_probs: Array,
@@ -70,20 +70,20 @@ def update_table_from_tree(
     histories = np.zeros((*used.shape, HISTORY), np.int64)
     for b, node in zip(*np.nonzero(used), strict=True):
         if node == 0:
-            histories[b, 0] = _histories(tokens[b], lengths[b])
+            histories[b, 0] = _histories(texts[b], lengths[b])
         else:
-            histories[b, node] = tree_tokens[b, node], *histories[b, parents[b, node], :-1]
+            histories[b, node] = tokens[b, node], *histories[b, parents[b, node], :-1]
     candidates, probabilities = _distributions(log_probs, token_ids, temperature, ENTRY_WORDS, CERTAIN)
     _learn(table, used & np.isfinite(log_probs[..., 0]), histories, candidates, probabilities)
 
 
 def update_table_from_text(
-    table: Array, tokens: Array, lengths: Array, starts: Array, log_probs: Array, token_ids: Array, temperature: Array
+    table: Array, texts: Array, lengths: Array, starts: Array, log_probs: Array, token_ids: Array, temperature: Array
 ) -> None:
     positions = starts[:, None].astype(np.int64) + np.arange(log_probs.shape[1])
     used = (positions >= 0) & (positions < lengths[:, None])
-    histories = np.stack([_histories(text, at) for text, at in zip(tokens, positions * used, strict=True)])
-    followers = np.take_along_axis(tokens, (positions + 1) * used, 1)[..., None]
+    histories = np.stack([_histories(text, at) for text, at in zip(texts, positions * used, strict=True)])
+    followers = np.take_along_axis(texts, (positions + 1) * used, 1)[..., None]
     share = CERTAIN - FOLLOWER_SHARE
     candidates, probabilities = _distributions(log_probs, token_ids, temperature, ENTRY_WORDS - 1, share)
     candidates = np.concatenate([candidates, followers], -1)

@@ -1,1 +1,3 @@
 #pragma once
+
+#define __constant__
