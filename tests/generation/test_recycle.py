@@ -9,12 +9,12 @@ import pytest
 torch = pytest.importorskip("torch")
 safetensors = pytest.importorskip("safetensors")
 
-from safetensors.torch import save_file  # noqa: E402
+from safetensors.torch import save_file
 
-import rtkernels.torch as rkt  # noqa: E402
-from rtkernels.generation.drafters.protocol import Drafter, Requests, TargetOutput  # noqa: E402
-from rtkernels.generation.drafters.recycle import RecyclingDrafter  # noqa: E402
-from tests.support import torch_capture  # noqa: E402
+import rtkernels.torch as rkt
+from rtkernels.generation.drafters.protocol import Drafter, Requests, TargetOutput
+from rtkernels.generation.drafters.recycle import RecyclingDrafter
+from tests.support import torch_capture
 
 VOCAB = 200
 FORMAT_1 = Path(__file__).with_name("recycling_format_1.safetensors")
@@ -67,8 +67,7 @@ def test_acceptance_grows_with_learning_and_survives_a_file_but_not_a_reset(tmp_
     tokens_a_step(drafter, random_prompts(1, batch=16), steps=8)
     drafter.save(tmp_path / "table")
     learned = tokens_a_step(drafter, random_prompts(0))
-    print(from_empty, learned)
-    assert from_empty > 1.2 and learned > 2.5
+    assert from_empty > 1.4 and learned > 4.5
 
     address = drafter.table.data_ptr()
     drafter.load(tmp_path / "table")

@@ -68,7 +68,7 @@ def build_tree_from_table(
 ) -> Tree:
     """The `budget` likeliest continuations of each text, by a recycling `table` and by repeats in the text itself.
 
-    `table` is int32 [8, slots, 8]: zeros at first, then filled by `update_table_from_text` and `update_table_from_tree`.
+    `table` is int32 [8, slots, 8]: zeros, then filled by `update_table_from_text` and `update_table_from_tree`.
     `texts`, int32 or int64 [B, max_length], holds each request's tokens so far, and `texts[b, lengths[b]]` is the root.
     A negative length marks a padding request, which gets a lone root. `budget` is at most 512. A tree has fewer nodes
     where too few continuations are likely enough.
