@@ -10,28 +10,29 @@
 
 namespace rtkernels::logits {
 
+// One round's histogram of the logits from `least` to `most`. Bin 0 has the greatest.
+template <class T>
+struct Round {
+  u32 *low, *high;  // the bins' two words
+  float least, most;
+  u32 top_key;
+  int shift;
+
+  __device__ u32 bin(u32 bits) const { return (top_key - key_of<T>(bits)) >> shift; }
+  __device__ void count(u32 bin) const { atomicAdd(&low[bin], 1); }
+
+  // Shared memory has no 64-bit atomic add, so whoever overflows the low word carries into the high one.
+  __device__ void add(u32 bin, u64 weight) const {
+    const u32 carry = (atomicAdd(&low[bin], u32(weight)) + weight) >> 32;
+    if (carry != 0) atomicAdd(&high[bin], carry);
+  }
+};
+
 // Lives in shared memory. It has a bin for each thread of the block.
 template <class T>
 class CutoffSearch {
  public:
   static constexpr int kBinBits = 10, kThreads = 1 << kBinBits;
-
-  // One round's histogram of the logits from `least` to `most`. Bin 0 has the greatest.
-  struct Round {
-    CutoffSearch& search;
-    float least, most;
-    u32 top_key;
-    int shift;
-
-    __device__ u32 bin(u32 bits) const { return (top_key - key_of<T>(bits)) >> shift; }
-    __device__ void count(u32 bin) const { atomicAdd(&search.low[bin], 1); }
-
-    // Shared memory has no 64-bit atomic add, so whoever overflows the low word carries into the high one.
-    __device__ void add(u32 bin, u64 weight) const {
-      const u32 carry = (atomicAdd(&search.low[bin], u32(weight)) + weight) >> 32;
-      if (carry != 0) atomicAdd(&search.high[bin], carry);
-    }
-  };
 
   // The cutoff between `least` and `most`, which are values of T, or `least` if all those tokens weigh too little.
   // `fill(round)` adds the tokens in the round's range, and `goal(total)` is the weight wanted, given that of them all.
@@ -44,7 +45,7 @@ class CutoffSearch {
       const int shift = max(32 - __clz(top - bottom) - kBinBits, 0);
       low[threadIdx.x] = high[threadIdx.x] = 0;
       __syncthreads();
-      fill(Round{*this, logit_of<T>(bottom), logit_of<T>(top), top, shift});
+      fill(Round<T>{low, high, logit_of<T>(bottom), logit_of<T>(top), top, shift});
       __syncthreads();
       sum_by_warp();
       __syncthreads();

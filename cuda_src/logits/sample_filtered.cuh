@@ -124,10 +124,10 @@ __device__ float top_k_cutoff(const SurveyedRow<T, kThreads>& surveyed, CutoffSe
                               float top) {
   const auto goal = [&](u64) { return u64(k); };
   // k threads hold a token that reaches the k-th of their maxima, so that is a lower bound, and mostly a close one.
-  const auto count_threads = [&](const auto& round) {
+  const auto count_threads = [&](const Round<T>& round) {
     if (round.least <= greatest && greatest <= round.most) round.count(round.bin(Format<T>::bits(greatest)));
   };
-  const auto count_tokens = [&](const auto& round) {
+  const auto count_tokens = [&](const Round<T>& round) {
     surveyed.for_each(round.least, round.most, [&](int token) {
       round.count(round.bin(surveyed.row.data[token]));
       return 1;
@@ -142,7 +142,7 @@ template <class T, int kThreads>
 __device__ float top_p_cutoff(const SurveyedRow<T, kThreads>& surveyed, CutoffSearch<T>& search, Softmax softmax,
                               float p, float mass, float least, float top) {
   constexpr float kUnit = 0x1p31f;  // the weight of a token at `top`
-  const auto weigh_tokens = [&](const auto& round) {
+  const auto weigh_tokens = [&](const Round<T>& round) {
     // A run of tokens in one bin takes one atomic. In a row of equal logits they would all wait for each other.
     u32 run_bin = 0;
     u64 run_weight = 0;
