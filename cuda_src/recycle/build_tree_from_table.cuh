@@ -208,7 +208,7 @@ struct Search {
 };
 
 template <int kThreads, int kNodes, int kSharedBytes>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, 1)
     build_tree_from_table(Array<u32> table, Indices texts, Indices lengths, const __grid_constant__ tree::Tree out,
                           int slots, int max_length, int budget, int max_depth) {
   struct Shared {

@@ -186,7 +186,7 @@ struct Shard {
 };
 
 template <class Rows, int kSharedBytes>
-__global__ void __launch_bounds__(kRound) update_table(Array<u32> table, const __grid_constant__ Predictions in,
+__global__ void __launch_bounds__(kRound, 1) update_table(Array<u32> table, const __grid_constant__ Predictions in,
                                                        const __grid_constant__ Rows rows, int slots) {
   auto& shard = shared_memory<Shard, kSharedBytes>();
   const Kind kind = kKindTable[blockIdx.y];
