@@ -1,9 +1,9 @@
 // build_tree_from_table: the likeliest continuations of each request's text, by the recycling table.
 //
-//   in      table [8, slots, 8]; texts [B, max_length]; lengths [B]. The root is texts[b, lengths[b]].
-//   out     Tree of budget + 1 nodes, in order of falling probability; then depth, the parent's index, and the token
-//   launch  a block of kThreads for each request, kSharedBytes of shared memory, budget < kNodes
-//   bad     a negative length gives a lone root of token 0; so does one past the text, which also sets status.
+//   in      table [8, slots, 8], aligned to 8 bytes; texts [B, max_length]; lengths [B]. The root is texts[b,
+//   lengths[b]]. out     Tree of budget + 1 nodes, in order of falling probability; then depth, the parent's index, and
+//   the token launch  a block of kThreads for each request, kSharedBytes of shared memory, budget < kNodes bad     a
+//   negative length gives a lone root of token 0; so does one past the text, which also sets status.
 //           Whatever the table holds, the result is a tree.
 //   PDL     touches no global memory before its wait, and never triggers early, as others may read a Tree at once
 //
@@ -44,7 +44,7 @@ struct Node {
 template <int kThreads, int kNodes>
 struct Search {
   static constexpr int kWarps = kThreads / kWarp;
-  static constexpr int kPasses = kKinds / kEntriesAWarp;  // a warp reads a node's entries in so many loads
+  static constexpr int kLanesAnEntry = kWarp / kKinds;  // each reads two of its words
 
   Node nodes[kNodes + max_offers(kNodes)];  // the tree so far, in order; then the children on offer, in any order
   Node ranked[kNodes];
@@ -64,20 +64,21 @@ struct Search {
   // Finds the earlier place where the text matches its own end for longest; of several, the latest.
   __device__ void find_repeat(const Indices& texts, int request, int length) {
     const auto token_at = [&](int at) { return at >= 0 ? u32(texts(request, at)) : ~0u; };
-    if (threadIdx.x < kLongestMatch) last_tokens[threadIdx.x] = token_at(length - int(threadIdx.x));
-    u32 next = threadIdx.x < length ? token_at(threadIdx.x) : 0, best = 0;
-    __syncthreads();
+    const u32 root = token_at(length), mine = token_at(length - lane_id());
+    u32 next = token_at(length - 1 - int(threadIdx.x)), best = 0;
+    if (threadIdx.x < kLongestMatch) last_tokens[threadIdx.x] = mine;
 
-    block_for<kThreads>(0, length, [&](int end) {
-      const u32 token = next;
-      if (end + kThreads < length) next = token_at(end + kThreads);
-      if (token != last_tokens[0]) return;
-      u32 differs = 1 << kLongestMatch;
-#pragma unroll
-      for (int k = 1; k < kLongestMatch; ++k) differs |= u32(k > end || token_at(end - k) != last_tokens[k]) << k;
-      best = max(best, u32(__ffs(differs) - 1) << 24 | end);
-    });
-    if (best != 0) atomicMax(&match, best);
+    // Each warp goes backwards, 32 places at a time. Where one holds the root, lane k compares the token k before it.
+    for (int last = length - 1 - warp_id() * kWarp; last >= 0 && best >> 24 < kLongestMatch; last -= kThreads) {
+      u32 found = __ballot_sync(kAllLanes, next == root && lane_id() <= last);
+      next = token_at(last - kThreads - lane_id());
+      for (; found != 0 && best >> 24 < kLongestMatch; found &= found - 1) {
+        const int end = last + 1 - __ffs(found);
+        const u32 differs = __ballot_sync(kAllLanes, token_at(end - lane_id()) != mine || lane_id() > end);
+        best = max(best, u32(__ffs(differs | 1 << kLongestMatch) - 1) << 24 | end);
+      }
+    }
+    if (lane_id() == 0 && best != 0) atomicMax(&match, best);
     __syncthreads();
 
     // A copy that reaches the root goes round again, as the text would if it went on repeating.
@@ -91,16 +92,16 @@ struct Search {
 
   // Returns the tree's size.
   __device__ int run(const Array<u32>& table, u32 slots, int budget, int max_depth) {
-    Kind kinds[kPasses];
-#pragma unroll
-    for (int pass = 0; pass < kPasses; ++pass) kinds[pass] = kKindTable[kind_index(pass)];
+    const Kind kind = kKindTable[lane_id() / kLanesAnEntry];
+    const Entries entries = {table.at(lane_id() / kLanesAnEntry) + 2 * (lane_id() % kLanesAnEntry), table.stride[1],
+                             slots, kind};
     const u32 least_score = ceil_div<u32>(kRootScore, max_offers(budget));
 
     int size = 1;
     for (int depth = 1, parents = 1; depth <= max_depth && parents > 0; parents = admitted[depth++]) {
       // A child must beat the last node of a full tree, to which it would lose a tie by being deeper.
       const u32 cutoff = size > budget ? nodes[budget].score() + 1 : least_score;
-      for (int i = warp_id(); i < parents; i += kWarps) expand(table, slots, kinds, frontier[i], cutoff, size);
+      for (int i = warp_id(); i < parents; i += kWarps) expand(entries, frontier[i], cutoff, size);
       __syncthreads();
       const int total = size + min(offers[depth], max_offers(kNodes));
       if (total == size) break;
@@ -114,7 +115,13 @@ struct Search {
   }
 
  private:
-  __device__ static int kind_index(int pass) { return pass * kEntriesAWarp + lane_id() / kEntryWords; }
+  // A lane's two words of each entry, in the hash table for one kind of context.
+  struct Entries {
+    const u32* first;
+    i64 stride;
+    u32 slots;
+    Kind kind;
+  };
 
   __device__ History history_of(Node node) const {
     History history;
@@ -126,62 +133,46 @@ struct Search {
   }
 
   // One warp offers a node's children. Their distribution is a weighted mean of the entries for its contexts.
-  __device__ void expand(const Array<u32>& table, u32 slots, const Kind (&kinds)[kPasses], int index, u32 cutoff,
-                         int size) {
+  __device__ void expand(const Entries& entries, int index, u32 cutoff, int size) {
+    // Fetch all eight entries with one load.
     const Node node = nodes[index];
-    const History history = history_of(node);
-    const int depth = node.depth(), word = lane_id() % kEntryWords;
+    const Key key = key_of(history_of(node), entries.kind, entries.slots);
+    const uint2 words = *reinterpret_cast<const uint2*>(entries.first + key.slot * entries.stride);
+    const int depth = node.depth(), copy = node.copying() ? copied[depth] : -1;
+    const u32 copy_weight = copy >= 0 ? kCopyWeight * min(int(match >> 24) + depth, kTrustedMatch) : 0;
 
-    // Fetch all eight entries at once, a word for each lane and pass.
-    Key keys[kPasses];
-    u32 words[kPasses];
+    // Each word votes for its token. An entry has more say once it has seen more.
+    const u32 seen = seen_by(__shfl_sync(kAllLanes, words.x, 0, kLanesAnEntry), key);
+    const u32 weight = entries.kind.weight * seen / (seen + 2);
+    Vote votes[] = {{words.x & kTokenMask, weight * (words.x >> kTokenBits)},
+                    {words.y & kTokenMask, weight * (words.y >> kTokenBits)}};
+
+    // An entry's first word is no token, which leaves lane 0 a vote for the copied one.
+    const bool has_header = lane_id() % kLanesAnEntry == 0;
+    if (has_header) votes[0] = {u32(copy), lane_id() == 0 ? copy_weight * kCertain : 0};
+    const u32 weights = __reduce_add_sync(kAllLanes, has_header ? weight : 0) + copy_weight + kUnknownWeight;
+    const u32 scale = (node.score() << 8) / weights;
+    tallies[warp_id()].sum_by_token(votes);
+
+    // Offer the children that are likely enough. The two limits matter only for a table of garbage.
+    u32 scores[2];
 #pragma unroll
-    for (int pass = 0; pass < kPasses; ++pass) {
-      keys[pass] = key_of(history, kinds[pass], slots);
-      words[pass] = table.at(kind_index(pass), keys[pass].slot)[word];
-    }
-
-    // Each lane votes for its candidate. An entry has more say once it has seen more.
-    u32 tokens[kPasses], votes[kPasses], weights = 0;
+    for (int i = 0; i < 2; ++i)
+      scores[i] = min(u32(u64(scale) * votes[i].amount >> (8 + kProbabilityBits)), node.score());
+    const int count = (scores[0] >= cutoff) + (scores[1] >= cutoff);
+    if (count == 0) return;
+    int offer = atomicAdd(&offers[depth + 1], count);
 #pragma unroll
-    for (int pass = 0; pass < kPasses; ++pass) {
-      const u32 seen = seen_by(__shfl_sync(kAllLanes, words[pass], 0, kEntryWords), keys[pass]);
-      const u32 weight = kinds[pass].weight * seen / (seen + 2);
-      tokens[pass] = words[pass] & kTokenMask;
-      votes[pass] = word > 0 ? weight * (words[pass] >> kTokenBits) : 0;
-      weights += word == 0 ? weight : 0;
+    for (int i = 0; i < 2; ++i) {
+      if (scores[i] >= cutoff && offer < max_offers(kNodes))
+        nodes[size + offer++] = Node::of(scores[i], depth + 1, index, votes[i].token, int(votes[i].token) == copy);
     }
-
-    // Lane 0 read a header, so it is free to vote for the copied token.
-    const int copy = node.copying() ? copied[depth] : -1;
-    if (lane_id() == 0 && copy >= 0) {
-      const u32 weight = kCopyWeight * min(int(match >> 24) + depth, kTrustedMatch);
-      tokens[0] = copy, votes[0] = weight * kCertain, weights += weight;
-    }
-
-    auto& tally = tallies[warp_id()];
-    int held[kPasses];
-#pragma unroll
-    for (int pass = 0; pass < kPasses; ++pass) held[pass] = tally.vote(tokens[pass], votes[pass]);
-    const u32 scale = (node.score() << 8) / (__reduce_add_sync(kAllLanes, weights) + kUnknownWeight);
-    __syncwarp();
-
-    // One lane for each token scores that child. The two limits matter only for a table of garbage.
-#pragma unroll
-    for (int pass = 0; pass < kPasses; ++pass) {
-      const u32 score = min(u32(u64(scale) * tally.take(held[pass]) >> (8 + kProbabilityBits)), node.score());
-      if (score < cutoff) continue;
-      const int offer = atomicAdd(&offers[depth + 1], 1);
-      if (offer < max_offers(kNodes))
-        nodes[size + offer] = Node::of(score, depth + 1, index, tokens[pass], int(tokens[pass]) == copy);
-    }
-    __syncwarp();
   }
 
   // Sorts the tree and the offers into `ranked`. A node's place is the number of nodes before it, which several lanes
   // count together. The tree is in order already, so its nodes are compared with the offers alone.
   __device__ void rank(int size, int total, int budget) {
-    constexpr int kLanes = 4;
+    constexpr int kLanes = 8;
     for (int first = warp_id() * (kWarp / kLanes); first < total; first += kThreads / kLanes) {
       const int i = first + lane_id() / kLanes, part = lane_id() % kLanes;
       const Node node = nodes[min(i, total - 1)];
@@ -225,6 +216,7 @@ __global__ void __launch_bounds__(kThreads, 1)
 
   search.clear();
   links.template clear<kThreads>(budget + 1);
+  __syncthreads();
   pdl_wait();
 
   const i64 length = lengths(request);

@@ -1,7 +1,7 @@
 // The recycling table: what the target model predicted after recent contexts.
 //
 // A context is some of the last four tokens. There are eight kinds, and each has a direct-mapped hash table of its
-// own, so the whole is u32 [8 kinds, slots, 8 words]. An entry is one 32-byte sector, read by eight lanes:
+// own, so the whole is u32 [8 kinds, slots, 8 words]. An entry is one 32-byte sector:
 //
 //   word 0        24 bits of the context's hash, then how many predictions it has seen (8 bits, saturating)
 //   words 1 to 7  a probability in 4,096ths (12 bits), then a token (20 bits); the likeliest first, and 0 for none
@@ -15,7 +15,6 @@
 namespace rtkernels::recycle {
 
 constexpr int kKinds = 8, kEntryWords = 8, kHistory = 4;
-constexpr int kEntriesAWarp = kWarp / kEntryWords;
 constexpr int kTokenBits = 20, kProbabilityBits = 12;
 constexpr u32 kTokenMask = (1 << kTokenBits) - 1, kCertain = (1 << kProbabilityBits) - 1, kMaxSeen = 255;
 
@@ -56,6 +55,10 @@ __device__ inline Key key_of(const History& history, const Kind& kind, u32 slots
 // How many predictions the entry with this first word holds for `key`: none, if it is another context's.
 __device__ inline u32 seen_by(u32 header, const Key& key) { return header >> 8 == key.tag ? header & kMaxSeen : 0; }
 
+struct Vote {
+  u32 token, amount;
+};
+
 // Sums votes by token for one warp: a hash table in shared memory, with more slots than there can be tokens.
 template <int kSlots>
 struct Tally {
@@ -67,23 +70,40 @@ struct Tally {
     for (int slot = lane_id(); slot < kSlots; slot += kWarp) tokens[slot] = kFree, sums[slot] = 0;
   }
 
-  // Of the votes for a token, exactly one returns a slot, and the rest -1.
-  __device__ int vote(u32 token, u32 amount) {
-    if (amount == 0) return -1;
-    for (u32 slot = __umulhi(token * 0x9e3779b1, kSlots);; slot = (slot + 1) % kSlots) {
-      const u32 holder = atomicCAS(&tokens[slot], kFree, token);
-      if (holder != kFree && holder != token) continue;
-      atomicAdd(&sums[slot], amount);
-      return holder == kFree ? slot : -1;
-    }
-  }
+  // Afterwards one of the warp's votes for each token has their sum, and the others have 0.
+  template <int kVotes>
+  __device__ void sum_by_token(Vote (&votes)[kVotes]) {
+    // Find each token's slot. A lane's votes probe side by side, so that their waits overlap.
+    u32 slots[kVotes], holders[kVotes];
+    bool settled[kVotes], all_settled;
+#pragma unroll
+    for (int i = 0; i < kVotes; ++i)
+      slots[i] = __umulhi(votes[i].token * 0x9e3779b1, kSlots), holders[i] = 0, settled[i] = votes[i].amount == 0;
+    do {
+#pragma unroll
+      for (int i = 0; i < kVotes; ++i)
+        if (!settled[i]) holders[i] = atomicCAS(&tokens[slots[i]], kFree, votes[i].token);
+      all_settled = true;
+#pragma unroll
+      for (int i = 0; i < kVotes; ++i) {
+        settled[i] |= holders[i] == kFree || holders[i] == votes[i].token;
+        if (!settled[i]) slots[i] = (slots[i] + 2 * votes[i].token + 1) % kSlots;  // an odd stride meets every slot
+        all_settled &= settled[i];
+      }
+    } while (!all_settled);
 
-  // The sum in a slot that `vote` returned, which is then free again. A __syncwarp() parts votes from takes.
-  __device__ u32 take(int slot) {
-    if (slot < 0) return 0;
-    const u32 sum = sums[slot];
-    tokens[slot] = kFree, sums[slot] = 0;
-    return sum;
+#pragma unroll
+    for (int i = 0; i < kVotes; ++i)
+      if (votes[i].amount > 0) atomicAdd(&sums[slots[i]], votes[i].amount);
+    __syncwarp();
+
+    // The vote that found a slot free takes its sum, and frees it again.
+#pragma unroll
+    for (int i = 0; i < kVotes; ++i) votes[i].amount = holders[i] == kFree ? sums[slots[i]] : 0;
+#pragma unroll
+    for (int i = 0; i < kVotes; ++i)
+      if (holders[i] == kFree) tokens[slots[i]] = kFree, sums[slots[i]] = 0;
+    __syncwarp();
   }
 };
 

@@ -23,7 +23,15 @@ namespace rtkernels::recycle {
 
 constexpr int kRound = 1024, kMaxRows = 15;
 constexpr u32 kFollowerShare = 3327;       // of a text row's probability, for the token that did follow
+constexpr float kStepsANat = 23.083f;      // 16 / ln 2
 constexpr float kLeastTemperature = 0.5f;  // a greedy target's runners-up are still worth drafting in other contexts
+
+// One position or node of one request.
+struct Row {
+  int request, index;
+  float steps_a_nat;  // turns its log-probs into sixteenths of a halving, at its request's temperature
+  u32 follower;       // in a text, the token that came next
+};
 
 // What both kernels learn from.
 struct Predictions {
@@ -35,6 +43,10 @@ struct Predictions {
   int batch, max_length, rows, candidates;
 
   __device__ u32 token_at(int request, i64 at) const { return at >= 0 ? u32(texts(request, at)) : ~0u; }
+
+  __device__ float steps_a_nat(int request) const {
+    return __fdiv_rn(kStepsANat, fmaxf(temperatures.data ? *temperatures.at(request) : temperature, kLeastTemperature));
+  }
 };
 
 // Rows that are the nodes of trees.
@@ -43,7 +55,8 @@ struct TreeRows {
   Indices tokens, parents, sizes;
 
   // False for a row that isn't in use.
-  __device__ bool find_history(const Predictions& in, int request, int node, int length, History& history) const {
+  __device__ bool find_history(const Predictions& in, const Row& row, int length, History& history) const {
+    int request = row.request, node = row.index;
     if (node >= sizes(request)) return false;
 #pragma unroll
     for (int k = 0; k < kHistory; ++k) {
@@ -60,62 +73,45 @@ struct TextRows {
   static constexpr bool kHasFollower = true;
   Indices starts;
 
-  __device__ bool find_history(const Predictions& in, int request, int row, int length, History& history) const {
-    const i64 start = starts(request);
-    if (start < -row || start >= length - row) return false;
+  // It also finds the row's follower.
+  __device__ bool find_history(const Predictions& in, Row& row, int length, History& history) const {
+    const i64 start = starts(row.request);
+    if (start < -row.index || start >= length - row.index) return false;
 #pragma unroll
-    for (int k = 0; k < kHistory; ++k) history.tokens[k] = in.token_at(request, start + row - k);
+    for (int k = 0; k < kHistory; ++k) history.tokens[k] = in.token_at(row.request, start + row.index - k);
+    row.follower = in.token_at(row.request, start + row.index + 1);
     return true;
   }
-
-  __device__ u32 follower(const Predictions& in, int request, int row) const {
-    return in.token_at(request, starts(request) + row + 1);
-  }
 };
 
-struct Candidate {
-  u32 token, probability;
-};
-
-// Eight lanes turn a row into a distribution at its request's temperature. A `number` of -1 is no row.
+// Eight lanes turn a row into a distribution. It has no branches, so that several rows' loads can be in flight.
 template <class Rows>
-__device__ Candidate read_row(const Predictions& in, const Rows& rows, int number) {
-  const int request = max(number, 0) % in.batch, row = max(number, 0) / in.batch, k = lane_id() % kEntryWords;
+__device__ Vote read_row(const Predictions& in, const Row& row) {
+  const int k = lane_id() % kEntryWords, nearest = min(k, in.candidates - 1);
   const bool is_follower = Rows::kHasFollower && k == kEntryWords - 1;
-  i64 token = -1;
-  u32 weight = 0;
-  if (number >= 0 && k < in.candidates && !is_follower) {
-    const float* log_probs = in.log_probs.at(request, row);
-    const float temperature = in.temperatures.data ? *in.temperatures.at(request) : in.temperature;
-    token = in.token_ids(request, row, k);
+  const float* log_probs = in.log_probs.at(row.request, row.index);
+  const i64 token = in.token_ids(row.request, row.index, nearest);
 
-    // The softmax's exponential, in 16 straight steps to each halving: NumPy gets the very same bits.
-    const float steps_a_nat = __fdiv_rn(23.083f, fmaxf(temperature, kLeastTemperature));
-    const float below_first = __fmul_rn(log_probs[0] - log_probs[k], steps_a_nat);
-    if (below_first < 256 && fits_table(token)) {
-      const int steps = fmaxf(below_first, 0);
-      weight = (32 - steps % 16) << 11 >> steps / 16;
-    }
-  }
+  // The softmax's exponential, in 16 straight steps to each halving: NumPy gets the very same bits.
+  const float below_first = __fmul_rn(log_probs[0] - log_probs[nearest], row.steps_a_nat);
+  const bool counts = k == nearest && !is_follower && below_first < 256 && fits_table(token);
+  const u32 steps = fminf(fmaxf(below_first, 0), 255), weight = counts ? (32 - steps % 16) << 11 >> steps / 16 : 0;
   u32 total = weight;
 #pragma unroll
   for (int step = 1; step < kEntryWords; step *= 2) total += __shfl_xor_sync(kAllLanes, total, step);
 
-  if constexpr (Rows::kHasFollower) {
-    if (number < 0 || !is_follower) return {u32(token), weight * (kCertain - kFollowerShare) / max(total, 1u)};
-    const u32 follower = rows.follower(in, request, row);
-    return {follower, fits_table(follower) ? kFollowerShare : 0};
-  }
-  return {u32(token), weight * kCertain / max(total, 1u)};
+  constexpr u32 kShare = Rows::kHasFollower ? kCertain - kFollowerShare : kCertain;
+  const Vote predicted = {u32(token), weight * kShare / max(total, 1u)};
+  return is_follower ? Vote{row.follower, fits_table(row.follower) ? kFollowerShare : 0} : predicted;
 }
 
 struct Shard {
-  static constexpr int kWarps = kRound / kWarp;
+  static constexpr int kWarps = kRound / kWarp, kRowsAPass = kWarp / kEntryWords;
 
   Key keys[kRound];  // of this round's rows that fall in the shard, in order
-  int numbers[kRound];
+  Row listed[kRound];
   int count, warp_totals[kWarps];
-  int members[kWarps][kMaxRows];
+  u16 members[kWarps][kMaxRows];
   Tally<256> tallies[kWarps];
 
   // One warp lists the rows with row i's context in `members`, and returns how many. If an earlier row has the same
@@ -130,7 +126,7 @@ struct Shard {
       const bool same = same_slot && keys[other].tag == key.tag;
       const u32 lanes = __ballot_sync(kAllLanes, same);
       const int place = found + __popc(lanes & ((1u << lane_id()) - 1));
-      if (same && place < kMaxRows) members[warp_id()][place] = numbers[other];
+      if (same && place < kMaxRows) members[warp_id()][place] = other;
       found += __popc(lanes);
     }
     __syncwarp();
@@ -138,34 +134,28 @@ struct Shard {
   }
 
   // One warp replaces an entry with the mean of itself and the gathered rows, cut to its likeliest tokens.
-  template <class Rows>
-  __device__ void merge(u32* entry, const Key& key, const Kind& kind, const Predictions& in, const Rows& rows,
-                        int found) {
-    constexpr int kPasses = (1 + kMaxRows) / kEntriesAWarp;
-    auto& tally = tallies[warp_id()];
+  template <class Rows, int kPasses>
+  __device__ void merge(u32* entry, const Key& key, const Kind& kind, const Predictions& in, int found) {
     const u32 old = entry[lane_id() % kEntryWords];
 
     // Eight lanes read each row. The first eight of the first pass stand for the old entry.
-    Candidate mine[kPasses] = {};
+    Vote votes[kPasses];
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
-      if (pass * kEntriesAWarp > found) break;
-      const int member = pass * kEntriesAWarp + lane_id() / kEntryWords - 1;
-      mine[pass] = read_row(in, rows, 0 <= member && member < found ? members[warp_id()][member] : -1);
+      const int member = pass * kRowsAPass + lane_id() / kEntryWords - 1, nearest = clamp(member, 0, found - 1);
+      votes[pass] = read_row<Rows>(in, listed[members[warp_id()][nearest]]);
+      if (member != nearest) votes[pass].amount = 0;
     }
     const u32 seen = seen_by(__shfl_sync(kAllLanes, old, 0), key), remembered = min(seen, kind.memory);
-    if (0 < lane_id() && lane_id() < kEntryWords) mine[0] = {old & kTokenMask, remembered * (old >> kTokenBits)};
+    if (0 < lane_id() && lane_id() < kEntryWords) votes[0] = {old & kTokenMask, remembered * (old >> kTokenBits)};
 
-    // Sum by token. One lane for each token then holds its word of the new entry.
-    int held[kPasses];
+    // One vote for each token becomes its word of the new entry.
+    tallies[warp_id()].sum_by_token(votes);
     u32 words[kPasses];
 #pragma unroll
-    for (int pass = 0; pass < kPasses; ++pass) held[pass] = tally.vote(mine[pass].token, mine[pass].probability);
-    __syncwarp();
-#pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
-      const u32 probability = min(tally.take(held[pass]) / (remembered + found), kCertain);
-      words[pass] = probability > 0 ? probability << kTokenBits | mine[pass].token : 0;
+      const u32 probability = min(votes[pass].amount / (remembered + found), kCertain);
+      words[pass] = probability > 0 ? probability << kTokenBits | votes[pass].token : 0;
     }
 
     // Words sort as their probabilities do, so lane k takes the k-th greatest.
@@ -181,13 +171,12 @@ struct Shard {
       if (lane_id() == k) result = greatest;
     }
     if (lane_id() < kEntryWords) entry[lane_id()] = result;
-    __syncwarp();
   }
 };
 
 template <class Rows, int kSharedBytes>
 __global__ void __launch_bounds__(kRound, 1) update_table(Array<u32> table, const __grid_constant__ Predictions in,
-                                                       const __grid_constant__ Rows rows, int slots) {
+                                                          const __grid_constant__ Rows rows, int slots) {
   auto& shard = shared_memory<Shard, kSharedBytes>();
   const Kind kind = kKindTable[blockIdx.y];
   shard.tallies[warp_id()].clear();
@@ -196,14 +185,16 @@ __global__ void __launch_bounds__(kRound, 1) update_table(Array<u32> table, cons
 
   for (int first = 0; first < in.batch * in.rows; first += kRound) {
     // A thread for each row finds its context's slot.
-    const int number = first + threadIdx.x, request = number % in.batch, row = number / in.batch;
+    const int number = first + threadIdx.x;
+    Row row = {number % in.batch, number / in.batch};
     Key key = {};
     bool ours = false;
-    if (row < in.rows) {
-      const i64 length = in.lengths(request);
-      const float first_log_prob = *in.log_probs.at(request, row);
+    if (row.index < in.rows) {
+      const i64 length = in.lengths(row.request);
+      const float first_log_prob = *in.log_probs.at(row.request, row.index);
+      row.steps_a_nat = in.steps_a_nat(row.request);
       History history;
-      if (0 <= length && length < in.max_length && rows.find_history(in, request, row, length, history)) {
+      if (0 <= length && length < in.max_length && rows.find_history(in, row, length, history)) {
         key = key_of(history, kind, slots);
         ours = key.slot % gridDim.x == blockIdx.x && fabsf(first_log_prob) < infinity();
       }
@@ -211,14 +202,18 @@ __global__ void __launch_bounds__(kRound, 1) update_table(Array<u32> table, cons
 
     // List this shard's rows, keeping their order.
     const int place = block_exclusive_sum(ours, shard.warp_totals);
-    if (ours) shard.keys[place] = key, shard.numbers[place] = number;
+    if (ours) shard.keys[place] = key, shard.listed[place] = row;
     if (threadIdx.x == kRound - 1) shard.count = place + ours;
     __syncthreads();
 
     // The warp that gets a slot's first row updates it. The next round's first barrier waits for that.
     for (int i = warp_id(); i < shard.count; i += Shard::kWarps) {
-      if (const int found = shard.gather(i))
-        shard.merge(table.at(blockIdx.y, shard.keys[i].slot), shard.keys[i], kind, in, rows, found);
+      const int found = shard.gather(i);
+      u32* entry = table.at(blockIdx.y, shard.keys[i].slot);
+      if (found >= Shard::kRowsAPass)
+        shard.template merge<Rows, (1 + kMaxRows) / Shard::kRowsAPass>(entry, shard.keys[i], kind, in, found);
+      else if (found > 0)
+        shard.template merge<Rows, 1>(entry, shard.keys[i], kind, in, found);
     }
   }
 }

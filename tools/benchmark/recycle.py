@@ -29,6 +29,7 @@ def rows(peers: Peers) -> Iterator[Row]:
         yield _step("new text", host, texts[:batch], nodes, floor, cold_us)
         if batch == 1 or nodes == 32:
             yield _step("a long repeat", host, repeating[:batch], nodes, floor, cold_us)
+    yield _step("32k tokens of text", host, texts[:32].reshape(1, -1), 64, floor, cold_us)
 
     chunk = [texts[:1], LENGTH, *(array[:1, :256] for array in predictions)]
     table, expected = rk.to_device(host), host.copy()
@@ -70,13 +71,14 @@ def _cold_us(flush: Callable[[], object], work: Callable[[], object]) -> float:
 
 
 def _step(name: str, host: Any, texts: Any, nodes: int, floor: float, cold_us: Callable[..., float]) -> Row:
-    expected = rk.build_tree_from_table(host, texts, LENGTH, nodes - 1, device="cpu")
+    length = texts.shape[1] - 1
+    expected = rk.build_tree_from_table(host, texts, length, nodes - 1, device="cpu")
     before = np.where(expected.parents < 0, texts[:, [-2]], np.take_along_axis(expected.tokens, expected.parents, 1))
     predictions, updated = _predict(expected.tokens, before), host.copy()
-    rk.update_table_from_tree(updated, texts, LENGTH, expected, *predictions, device="cpu")
+    rk.update_table_from_tree(updated, texts, length, expected, *predictions, device="cpu")
 
     # The update has a table of its own, so that every call drafts the same tree.
-    table, other, there, lengths = map(rk.to_device, (host, host, texts, np.full(len(texts), LENGTH, np.int32)))
+    table, other, there, lengths = map(rk.to_device, (host, host, texts, np.full(len(texts), length, np.int32)))
     tree = rk.build_tree_from_table(table, there, lengths, nodes - 1)
     draft = partial(rk.build_tree_from_table, table, there, lengths, nodes - 1, out=tree)
     update = partial(rk.update_table_from_tree, other, there, lengths, tree, *map(rk.to_device, predictions))

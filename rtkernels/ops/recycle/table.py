@@ -9,7 +9,8 @@ MAX_LENGTH = 1 << 24
 
 def table_and_texts(written: bool) -> dict[str, ArraySpec]:
     """The first three inputs of each operation."""
-    return {"table": ArraySpec(("int32", "uint32"), batched=False, written=written), "texts": INDEX, "lengths": COUNT}
+    table = ArraySpec(("int32", "uint32"), batched=False, written=written, alignment=8)
+    return {"table": table, "texts": INDEX, "lengths": COUNT}
 
 
 def check_table_and_texts(call: Call) -> None:

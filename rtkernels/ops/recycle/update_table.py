@@ -17,7 +17,7 @@ from rtkernels.runtime.device import Device
 
 MAX_ROWS = 1 << 24
 
-_FILE, _SHARED_BYTES = "recycle/update_table.cuh", 80 << 10
+_FILE, _SHARED_BYTES = "recycle/update_table.cuh", 90 << 10
 _PREDICTIONS = Struct(
     _FILE,
     "Predictions",

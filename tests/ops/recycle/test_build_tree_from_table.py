@@ -57,6 +57,16 @@ def test_a_long_repeat_is_followed_to_the_greatest_depth(device):
     )
 
 
+def test_the_kernel_finds_the_references_repeat(cuda):
+    """Texts of few distinct tokens, which match themselves everywhere. They are longer than a block, or very short."""
+    rng = np.random.default_rng(0)
+    texts = np.stack([rng.integers(-1, vocab, 2500) for vocab in (0, 1, 1, 2, 2, 50, 50, 900)])
+    texts[1:] += 1
+    texts[1, 2400:], texts[6, 2490:] = texts[1, :100], texts[6, :10]
+    arrays = (empty_table(), texts, [2499, 2499, 9, 2048, 1025, 2499, 2499, 2499])
+    assert_same_tree(*(rk.build_tree_from_table(*arrays, 5, device=device) for device in (cuda, "cpu")))
+
+
 def test_a_smaller_budget_gives_the_first_nodes_of_a_greater():
     table, texts = taught(np.random.default_rng(0), 1, 50, 20)
     small, large = (rk.build_tree_from_table(table, texts[0], 49, budget, device="cpu") for budget in (20, 200))
