@@ -1,6 +1,7 @@
 """The operations on logits. Logits under 50 MB stay in the L2 cache, for torch too.
 
-The floor is a kernel that only reads the logits. PDL is off, also between the kernels of one call.
+The floor is a kernel that only reads the logits. PDL is off, also between the kernels of one call, except in
+each row's note.
 """
 
 from collections.abc import Callable, Iterator
@@ -10,7 +11,7 @@ from typing import Any
 import numpy as np
 
 import rtkernels as rk
-from tools.benchmark.measure import Peers, Row, check, device_us, torch_us
+from tools.benchmark.measure import Peers, Row, check, device_us, replay_us, timing_stream, torch_us
 from tools.benchmark.trees import DRAFTS, PEER_ROW
 
 VOCAB = 163840
@@ -40,7 +41,8 @@ class Logits:
         vectors = self.there.nbytes // 16
         read = READ_ONCE.prepare(-(-vectors // 1024), 256, self.there, vectors, rk.empty(1, np.uint32))
         peers = {} if torch is None else {"torch": torch}
-        return Row(group, case, device_us(work, self.calls), "us", target, device_us(read, self.calls), peers)
+        ours, floor = device_us(work, self.calls), device_us(read, self.calls)
+        return Row(group, case, ours, "us", target, floor, peers, _pdl_note(work, self.calls))
 
 
 def rows(peers: Peers) -> Iterator[Row]:
@@ -64,29 +66,42 @@ def rows(peers: Peers) -> Iterator[Row]:
         for name, logits in others.items():
             yield _top_k(peers, "topk_log_probs, other inputs of 15 rows", f"{name}, k = {k}", logits, k, None)
     yield _tree(draft, 64)
+    yield from _sampling(peers, normal)
+
+
+def _sampling(peers: Peers, normal: Any) -> Iterator[Row]:
     for count, target in {1: None, 65: 5, 2080: 235}.items():
         logits = Logits(normal, count)
         yield _argmax(peers, logits, target)
         yield _sample(peers, logits, 12 if count == 65 else None)
-        for name, filters in FILTERS.items():
-            goal = {"top-p 0.95": 60, "top-k 20, top-p 0.95": 26}.get(name) if count == 65 else None
-            yield _filtered(
-                peers if count == 65 else Peers(False), f"sample_tokens, {name}", _count(logits), logits, filters, goal
-            )
+    one, tree, many = (Logits(normal, count) for count in (1, 65, 2080))
+    for name, target in {"top-p 0.95": 60, "top-k 20, top-p 0.95": 26, "min-p 0.05": None}.items():
+        group = f"sample_tokens, {name}"
+        yield _filtered(group, _count(one), one, FILTERS[name])
+        yield _filtered(group, _count(tree), tree, FILTERS[name], target, peers.torch)
+        yield _filtered(group, _count(many), many, FILTERS[name])
     others = {
         "a real draft's top 1,024": Logits(_real_draft(normal[:15]), 65),
         "nearly flat": Logits(normal / 6, 65),
         "all equal": Logits(np.ones((1, VOCAB)), 65),
         "float32": Logits(normal, 65, "float32"),
     }
-    for name, filters in list(FILTERS.items())[:2]:
+    for name in ("top-p 0.95", "top-k 20, top-p 0.95"):
         for kind, logits in others.items():
-            group = "sample_tokens, other inputs of 65 rows"
-            yield _filtered(Peers(False), group, f"{kind}, {name}", logits, filters, None)
-    target_logits = Logits(normal, 65)
-    yield _token_log_probs(target_logits)
+            yield _filtered("sample_tokens, other inputs of 65 rows", f"{kind}, {name}", logits, FILTERS[name])
+    yield _token_log_probs(tree)
     for prefix in (1024, 32768):
-        yield _penalties(target_logits, prefix)
+        yield _penalties(tree, prefix)
+
+
+def _pdl_note(work: Callable[[], object], calls: int) -> str:
+    """`device_us` with PDL on, where each kernel may start before the last has ended."""
+    earlier = rk.set_pdl(True)
+    with timing_stream() as stream, rk.capture() as graph:
+        for _ in range(calls):
+            work()
+    rk.set_pdl(earlier)
+    return f"{replay_us(graph.replay, stream, 15) / calls:.2f} with PDL"
 
 
 def _real_draft(noise: Any) -> Any:
@@ -166,7 +181,7 @@ def _sample(peers: Peers, logits: Logits, target: float | None) -> Row:
 
 
 def _filtered(
-    peers: Peers, group: str, case: str, logits: Logits, filters: dict[str, Any], target: float | None
+    group: str, case: str, logits: Logits, filters: dict[str, Any], target: float | None = None, torch: Any = None
 ) -> Row:
     workspace, seeds, out = rk.Workspace(), np.arange(logits.rows), rk.empty(logits.rows, np.int32)
     seeds_there, checked = rk.to_device(seeds), min(len(logits.distinct), 8)
@@ -181,7 +196,7 @@ def _filtered(
     )
     check(np.array_equal(work().numpy()[:checked], expected), f"{group}, {case}")
     peer = None
-    if (torch := peers.torch) and "top_p" in filters:
+    if torch and "top_p" in filters:
         tensor = torch.from_dlpack(logits.there)
 
         def nucleus() -> Any:
