@@ -5,7 +5,7 @@
 //   launch  a block of kThreads for each row, kSharedBytes of shared memory; k <= vocab, k << group_shift <= kPacks
 //   ties    go to the lower token id
 //   bad     NaN counts as -inf
-//   PDL     touches no global memory before its wait
+//   PDL     touches no global memory before its wait, and lets no kernel start before its stores
 //
 // Order the groups by their greatest logit, and equal ones by position. A token outside the first k groups has k
 // better tokens, one in each of those. So only they are read again, however the row's values lie. Mostly few of their
@@ -117,7 +117,6 @@ __global__ void __launch_bounds__(kThreads, 1024 / kThreads)
   if (warp_id() == 0) shared.masses[lane_id()] = Mass::none();
   __syncthreads();
   pdl_wait();
-  pdl_trigger();
 
   // The denominator is summed by the last warps, as the first have the most other work.
   const Softmax softmax(temperature(place.request));

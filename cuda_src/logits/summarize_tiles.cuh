@@ -6,7 +6,7 @@
 //           tokens. A group is 1 << group_shift packs, at most 16. Tiles and groups count from Row::origin.
 //   launch  a warp for each tile of each row, in blocks of kThreads
 //   bad     NaN counts as -inf
-//   PDL     touches no global memory before its wait
+//   PDL     touches no global memory before its wait. No trigger: an early start slows the next kernel.
 #pragma once
 
 #include <rtkernels/pdl.cuh>
@@ -24,7 +24,6 @@ __global__ void __launch_bounds__(kThreads)
   const Place place = axes.place(row_index);
   const Row<T> row(place.in(logits), axes.vocab);
   pdl_wait();
-  pdl_trigger();
 
   Pack<T> packs[kTileLoads];
   row.load(row.origin() + axes.tiles.remainder(tile) * kTile + lane_id() * kPack, kTileStep, packs);
