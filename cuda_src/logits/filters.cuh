@@ -1,4 +1,4 @@
-// A request's top-k, top-p and min-p. reference/logits.py reads bad values in the same way.
+// A request's top-k, top-p and min-p.
 #pragma once
 
 #include "rows.cuh"
@@ -23,7 +23,8 @@ struct Filters {
   // NaN turns a filter off, and other values out of range count as the nearest one in range.
   __device__ Filter operator()(u32 request, int vocab) const {
     const i64 k = top_k(request);
-    return {0 < k && k < vocab ? int(k) : 0, fmaxf(fminf(top_p(request), 1), 0), __saturatef(min_p(request))};
+    const float p = top_p(request);  // fminf and fmaxf together would compile to a saturation, which makes NaN 0
+    return {0 < k && k < vocab ? int(k) : 0, p < 1 ? fmaxf(p, 0) : 1, __saturatef(min_p(request))};
   }
 };
 

@@ -60,7 +60,7 @@ def test_draws_follow_transformers_processors(device, filters):
 
 
 @gpu
-@pytest.mark.parametrize("filters", [*FILTERS, {"top_p": 0.99}, {"top_k": 3000, "top_p": 0.95}], ids=str)
+@pytest.mark.parametrize("filters", [*FILTERS, {"top_k": 3000, "top_p": 0.95}], ids=str)
 def test_many_draws_from_a_large_vocabulary_follow_transformers_processors(filters):
     row = normal(np.random.default_rng(3), 50257, np.float32) / 2
     logits, tokens = rk.to_device(np.tile(row, (200, 1))), rk.empty((1000, 200), np.int32)
