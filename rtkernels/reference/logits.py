@@ -80,7 +80,7 @@ def sample_tokens(
     return tokens
 
 
-def kept_tokens(row: Array, temperature: float, rule: Filter) -> Array:
+def kept_tokens(row: Array, temperature: Any, rule: Filter) -> Array:
     """The ids that top-k, then top-p, then min-p leave. Each keeps all the tokens of one logit, or none."""
     if not np.isfinite(row.max()):
         return np.flatnonzero(row == row.max())
@@ -146,7 +146,7 @@ def _contenders(row: Array, k: int) -> Array:
     return contenders
 
 
-def _scaled(row: Array, temperature: float) -> Array:
+def _scaled(row: Array, temperature: Any) -> Array:
     """(logit - greatest) / temperature, in float64. Tokens at +inf share all the probability."""
     top = row.max()
     scaled = np.where(row == top, 0.0, -np.inf) if top == np.inf else np.subtract(row, top, dtype=np.float64)
@@ -154,7 +154,7 @@ def _scaled(row: Array, temperature: float) -> Array:
     return scaled
 
 
-def _log_probs(row: Array, temperature: float, tokens: Array) -> Array:
+def _log_probs(row: Array, temperature: Any, tokens: Array) -> Array:
     scaled = _scaled(row, temperature)
     chosen = scaled[tokens]
     with np.errstate(over="ignore", under="ignore"):

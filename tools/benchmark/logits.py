@@ -225,11 +225,11 @@ def _token_log_probs(logits: Logits) -> Row:
 
 def _penalties(logits: Logits, prefix: int) -> Row:
     """One request, whose text has each id about as often as 1 / id."""
-    draft = [DRAFTS[name][PEER_ROW] for name in ("log_probs", "token_ids")]
+    log_probs, token_ids = (rk.to_device(DRAFTS[name][PEER_ROW]) for name in ("log_probs", "token_ids"))
     text = (VOCAB ** np.random.default_rng(0).random(prefix)).astype(np.int32)
     penalties = {"repetition_penalty": 1.1, "presence_penalty": 0.2, "frequency_penalty": 0.1}
     expected, there, text_there = logits.distinct.copy(), rk.to_device(logits.distinct), rk.to_device(text)
-    tree = rk.build_tree(*map(rk.to_device, draft), logits.rows - 1)
+    tree = rk.build_tree(log_probs, token_ids, logits.rows - 1)
 
     def work() -> None:
         rk.penalize_logits(there, tree, text_there, prefix, **penalties)

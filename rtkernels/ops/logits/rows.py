@@ -79,11 +79,15 @@ def split_vocab(call: Call) -> tuple[Shape, int]:
     return shape[:-1], shape[-1]
 
 
-def for_each_dtype(file: str, entry: str, threads: int, shared_bytes: int = 0, **more: Any) -> dict[str, Variant]:
+def for_each_dtype(
+    file: str, entry: str, threads: int, shared_bytes: int = 0, only_arch: str | None = None
+) -> dict[str, Variant]:
     """A kernel's variants by the type of the logits. In `entry`, {T}, {threads} and {shared_bytes} are filled in."""
     sizes = {"threads": threads, "shared_bytes": shared_bytes}
     return {
-        dtype: Variant(f"logits/{file}", entry.format(T=c_type, **sizes), **sizes, serves=Serves(dtype), **more)
+        dtype: Variant(
+            f"logits/{file}", entry.format(T=c_type, **sizes), threads, shared_bytes, only_arch, Serves(dtype)
+        )
         for dtype, c_type in C_TYPES.items()
     }
 

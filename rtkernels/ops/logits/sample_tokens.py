@@ -108,7 +108,8 @@ class SampleTokens(Operation):
             return [Step(_ARGMAX[rows.dtype], rows.count * _CLUSTER, (logits, rows.axes, tokens), _CLUSTER)]
         tiles, temperature, noise = rows.count * rows.tiles, temperature_argument(call, number), _noise(call, rows)
         winners = call.scratch((2 * tiles,), "int32")
-        if number == 0 or (call.top_k, options.one_top_p, options.one_min_p) == (None, _TOP_P.off, _MIN_P.off):
+        unfiltered = call.top_k is None and options.one_top_p == _TOP_P.off and options.one_min_p == _MIN_P.off
+        if number == 0 or unfiltered:
             return [
                 a_warp_each(_SAMPLE[rows.dtype], tiles, (logits, rows.axes, temperature, noise, winners)),
                 a_warp_each(_MERGE, rows.count, (winners, rows.axes, tokens)),
