@@ -172,7 +172,7 @@ struct Search {
   // Sorts the tree and the offers into `ranked`. A node's place is the number of nodes before it, which several lanes
   // count together. The tree is in order already, so its nodes are compared with the offers alone.
   __device__ void rank(int size, int total, int budget) {
-    constexpr int kLanes = 8;
+    constexpr int kLanes = 4;
     for (int first = warp_id() * (kWarp / kLanes); first < total; first += kThreads / kLanes) {
       const int i = first + lane_id() / kLanes, part = lane_id() % kLanes;
       const Node node = nodes[min(i, total - 1)];

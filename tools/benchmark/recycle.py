@@ -91,6 +91,6 @@ def _step(name: str, host: Any, texts: Any, nodes: int, floor: float, cold_us: C
         f"tree {times[0]:.1f}, update {times[1]:.1f}; warm {device_us(draft):.1f} and {device_us(update):.1f}; "
         f"depth {expected.depths.max()}, {expected.sizes.mean():.0f} nodes used"
     )
-    target = 60 if (len(texts), nodes) == (1, 64) else None
+    target = 60 if (len(texts), nodes, length) == (1, 64, LENGTH) else None
     case = f"batch {len(texts)}, {nodes} nodes, {name}"
     return Row("recycling: tree and update, cold L2", case, sum(times), "us", target, 2 * floor, note=note)
