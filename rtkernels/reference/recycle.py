@@ -92,7 +92,7 @@ def update_table_from_text(
 
 
 def _fits(tokens: Array) -> Array:
-    return (tokens >= 0) & (tokens <= TOKEN_MASK)
+    return np.asarray((tokens >= 0) & (tokens <= TOKEN_MASK))
 
 
 def _histories(text: Array, positions: Array) -> Array:
