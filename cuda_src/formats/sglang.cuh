@@ -1,6 +1,6 @@
 // SGLang's layouts of a tree and of an accepted path. docs/formats.md defines them.
 //
-//   PDL  both touch no global memory before their wait
+//   PDL  both touch no global memory before their wait. They write metadata, so they don't trigger
 #pragma once
 
 #include "masks.cuh"
@@ -16,7 +16,6 @@ struct SglangTree {
 __global__ void to_sglang(Indices depths, Indices first_child, Indices next_sibling, Array<const u32> mask,
                           Indices prefix_lens, SglangTree out, bool full, i64 capacity) {
   pdl_wait();
-  pdl_trigger();
   const int request = blockIdx.y, node = blockIdx.x, nodes = gridDim.x;
   const auto prefix_of = [&](int b) { return clamp(prefix_lens(b), 0, 0x7fffffff); };
   if (threadIdx.x == 0) {
@@ -45,7 +44,6 @@ struct SglangAccepted {
 __global__ void accepted_to_sglang(Indices counts, Indices path, Indices tokens, SglangAccepted out, int nodes,
                                    int length) {
   pdl_wait();
-  pdl_trigger();
   const int request = blockIdx.x, first = request * nodes, count = clamp(counts(request), 0, length);
   for (int node = threadIdx.x; node < nodes; node += blockDim.x) *out.predicts.at(first + node) = 0;
   __syncthreads();

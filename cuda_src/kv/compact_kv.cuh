@@ -4,7 +4,7 @@
 //   out     new_lens [B], if `write_lens`
 //   launch  a block of kThreads for each cache and request: caches x B blocks, kSharedBytes of shared memory
 //   bad     a count is clamped to [0, path_length]. A move from or to a token that has no page in the cache is skipped
-//   PDL     touches no global memory before its wait
+//   PDL     touches no global memory before its wait. The lengths are metadata, so what writes them doesn't trigger
 //
 // Thread j looks up move j. Then the block splits into a team for each move, and all teams cross their rows together:
 // load, barrier, store. A byte only ever moves to the same column of another row, so that one barrier orders every
@@ -87,7 +87,7 @@ __global__ void __launch_bounds__(kThreads)
   const IndexRow prefix_len(prefix_lens, request), accepted(counts, request);
   const IndexRow nodes(path, request), pages(table.pages, request);
   pdl_wait();
-  pdl_trigger();
+  if (!write_lens) pdl_trigger();
 
   const i64 prefix = prefix_len[0], node = nodes.load_if(j < path_length, j);
   const int count = clamp(accepted[0], 0, path_length);
@@ -121,7 +121,6 @@ __global__ void __launch_bounds__(kThreads)
   const int request = blockIdx.x * kThreads + threadIdx.x;
   const IndexRow prefix_len(prefix_lens, request), accepted(counts, request);
   pdl_wait();
-  pdl_trigger();
   if (request < batch) new_lens.store(request, 0, new_length(prefix_len[0], clamp(accepted[0], 0, path_length)));
 }
 

@@ -5,7 +5,7 @@
 //   launch  a thread for each node: ceil(nodes / kThreads) x B blocks
 //   bad     a padding request gets positions 0. Its nodes, unused nodes, tokens beyond the table and tokens on a
 //           negative page get slot -1, as does a slot that int32 can't hold
-//   PDL     touches no global memory before its wait
+//   PDL     touches no global memory before its wait. It writes metadata, so it doesn't trigger
 #pragma once
 
 #include <rtkernels/pdl.cuh>
@@ -22,7 +22,6 @@ __global__ void __launch_bounds__(kThreads)
   const IndexRow prefix_len(prefix_lens, request), tree_size(sizes, request);
   const IndexRow node_depths(depths, request), pages(table.pages, request);
   pdl_wait();
-  pdl_trigger();
   if (node >= nodes) return;
 
   const i64 prefix = prefix_len[0], size = tree_size[0], depth = node_depths[node];

@@ -64,8 +64,8 @@ __global__ void __launch_bounds__(kThreads) rope_store_kv(const __grid_constant_
   // While the angles are on their way, find where the results go, and take the norm.
   const kv::Place place = kv::Place::of_slot(slot, args.page_bits);
   T* out = pinned(args.out.at(outer, token, head));
-  Stored* k_row = pinned(args.k_cache.at(place.page, u32(place.offset), kv_head));
-  Stored* v_row = pinned(args.v_cache.at(place.page, u32(place.offset), kv_head));
+  u8* k_row = pinned(reinterpret_cast<u8*>(args.k_cache.at(place.page, u32(place.offset), kv_head)));
+  u8* v_row = pinned(reinterpret_cast<u8*>(args.v_cache.at(place.page, u32(place.offset), kv_head)));
   if (args.q_weight.data || args.k_weight.data) {
     float squares = sum_of_squares(piece);
 #pragma unroll

@@ -5,7 +5,7 @@
 //   launch  a block of kThreads for each request, kSharedBytes of shared memory, nodes <= kNodes
 //   ties    of several children that hold the target's token, the first is taken
 //   bad     a node whose parent isn't an earlier node is never entered, so the walk ascends, and ends
-//   PDL     touches no global memory before its wait
+//   PDL     touches no global memory before its wait. It writes metadata, so it doesn't trigger
 //
 // Every node asks at once whether its parent's target token is its own. The walk is then a chain of shared loads.
 #pragma once
@@ -54,7 +54,6 @@ __global__ void __launch_bounds__(kThreads, kAcceptBlocksAnSm)
   auto& shared = shared_memory<Shared, kSharedBytes>();
   const int request = blockIdx.x;
   pdl_wait();
-  pdl_trigger();
 
   const i64 size = sizes(request), allowed = max_tokens(request);
   i64 token[kSlots], parent[kSlots];

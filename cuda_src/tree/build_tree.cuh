@@ -5,7 +5,7 @@
 //   launch  a block of kThreads for each request, kSharedBytes of shared memory, budget < kNodes
 //   order   by the path's log-probs summed in double, root first; equal sums by ranks, a prefix before its extensions
 //   bad     a NaN, positive or unsorted value sets status, and the tree ends before the first position that has one
-//   PDL     touches no global memory before its wait
+//   PDL     touches no global memory before its wait. It writes metadata, so it doesn't trigger
 //
 // With kPool == 0 it runs warp_search. Otherwise it runs cutoff_search with a pool of kPool paths, or failing that
 // best_first.
@@ -63,7 +63,6 @@ __global__ void __launch_bounds__(kThreads, 1)
   if (threadIdx.x == 0) shared.levels = levels, shared.status = 0;
   __syncthreads();
   pdl_wait();
-  pdl_trigger();
 
   if (threadIdx.x == kThreads - 1) {
     const i64 asked = budgets(request);

@@ -4,7 +4,7 @@
 //   out     Tree; scores are 0. Its tokens and parents may be the inputs themselves.
 //   launch  a block of kThreads for each request, kSharedBytes of shared memory, nodes <= kNodes
 //   bad     a wrong parent, or a node deeper than max_depth, sets status, and the tree ends before the first such node
-//   PDL     touches no global memory before its wait
+//   PDL     touches no global memory before its wait. It writes metadata, so it doesn't trigger
 #pragma once
 
 #include <rtkernels/pdl.cuh>
@@ -39,7 +39,6 @@ __global__ void __launch_bounds__(kThreads)
   if (threadIdx.x == 0) shared.first_orphan = shared.first_too_deep = nodes, shared.status = 0;
   __syncthreads();
   pdl_wait();
-  pdl_trigger();
 
   const i64 asked = sizes(request);
   int size = clamp(asked, 1, nodes);

@@ -1,12 +1,15 @@
-"""Every kernel really waits: its inputs are written by a producer that lets it start early, and then sleeps."""
+"""Both ends of PDL: a kernel waits for its inputs, and one that writes metadata lets nothing start before it has."""
 
 import numpy as np
 import pytest
 
 import rtkernels as rk
-from tests.support import DRAFTS, assert_same, late_copy
+from rtkernels.debug.sass import disassemble
+from rtkernels.dispatch.operation import operations
+from tests.support import DRAFTS, KERNELS, assert_same, late_copy
 
-pytestmark = pytest.mark.gpu(capability=(9, 0))
+on_hopper = pytest.mark.gpu(capability=(9, 0))
+WRITE_METADATA = "build_tree tree_from_parents trim_tree tree_slots accept_tree compact_kv to_sglang accepted_to_sglang"
 DRAFT = [DRAFTS["log_probs"][8:10], DRAFTS["token_ids"][8:10], DRAFTS["root_tokens"][8:10], np.array([9, 999], "i")]
 
 
@@ -28,8 +31,10 @@ def cases():
     yield lambda *a, **where: rk.tree_from_parents(*a[:2], sizes=a[2], **where), [tree.tokens, tree.parents, tree.sizes]
 
 
+@on_hopper
 @pytest.mark.parametrize(("operation", "inputs"), list(cases()))
 def test_inputs_that_arrive_late_are_seen(operation, inputs):
+    """Their producer lets the kernel start early, and then sleeps."""
     real = rk.to_device(np.concatenate([array.view(np.int32).ravel() for array in inputs]))
     late = rk.empty(real.shape, np.int32)
     ends = np.cumsum([array.size for array in inputs]).tolist()
@@ -41,3 +46,59 @@ def test_inputs_that_arrive_late_are_seen(operation, inputs):
             late_copy(real, late, ms=5)
             operation(*views, out=out)
     assert_same(out, operation(*inputs, device="cpu"))
+
+
+@on_hopper
+def test_the_layer_kernels_see_inputs_that_arrive_late():
+    real = rk.to_device(np.random.default_rng(0).standard_normal((5, 2, 64)), "bfloat16")
+    late, cos_sin = rk.empty(real.shape, real.dtype), rk.to_device(np.ones((2, 64), "f"))
+    caches, where = rk.empty((2, 1, 2, 1, 64), real.dtype), rk.to_device([1, 0])
+    for operation in (
+        lambda x, **out: rk.add_rms_norm(x[0], x[1, 0], **out),
+        lambda x, **out: rk.gated_activation(x, **out),
+        lambda x, **out: rk.rope_store_kv(
+            *x[:3].reshape(3, 2, 1, 64), cos_sin, where, where, *caches, q_weight=x[3, 0], **out
+        ),
+    ):
+        with rk.Stream():
+            expected, out = operation(real).numpy(), operation(late)
+            for _ in range(2):
+                late.fill(0)
+                late_copy(real, late, ms=5)
+                operation(late, out=out)
+        assert out.numpy().tobytes() == expected.tobytes()
+
+
+def triggers(kernel):
+    return [one for one in disassemble(kernel.compile("sm_90a")).code if one.name == "PREEXIT"]
+
+
+def test_a_trigger_shows_in_the_machine_code():
+    assert [one.guard for one in triggers(rk.Kernel(KERNELS / "early.cuh", "trigger_before_store"))] == [""]
+
+
+@pytest.mark.parametrize("name", WRITE_METADATA.split())
+def test_what_writes_metadata_does_not_trigger(name):
+    for variant in operations[name].variants:
+        found = triggers(variant.kernel)
+        if variant.entry.startswith("compact_kv"):  # it may where another launch writes the lengths
+            found = [one for one in found if not one.guard]
+        assert not found, variant.entry
+
+
+@on_hopper
+@pytest.mark.parametrize("name", ["build_tree", "tree_from_parents"])
+def test_a_kernel_that_reads_a_tree_before_its_wait_finds_it_written(name):
+    """As some of SGLang's read positions. These two run long enough that an early trigger would let it in."""
+    draft, peek = [rk.to_device(array[:1]) for array in DRAFT[:2]], rk.Kernel(KERNELS / "timing.cuh", "peek")
+    tree, out, seen = rk.build_tree(*draft, 2048), rk.Tree.empty(1, 2048), rk.empty(2, np.int32)
+    with rk.Stream(), rk.capture() as graph:
+        out.sizes.fill(0)
+        if name == "build_tree":
+            rk.build_tree(*draft, 2048, out=out)
+        else:
+            rk.tree_from_parents(tree.tokens, tree.parents, out=out)
+        peek.launch(1, 1, out.sizes, seen, pdl=True)
+    for _ in range(5):
+        graph.replay()
+        assert seen.numpy().tolist() == [2049, 2049]

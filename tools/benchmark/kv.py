@@ -28,14 +28,15 @@ def rows(peers: Peers) -> Iterator[Row]:
     for name in STORES:
         for tokens in (64, 262144):
             yield _store(peers, name, tokens, floor)
-    for tokens in (64, 65536):
-        yield _store_kv(tokens, floor)
+    for stored in ("bfloat16", "float8_e4m3fn"):
+        for tokens in (64, 65536):
+            yield _store_kv(stored, tokens, floor)
     for batch, target in ((1, 3), (32, 20)):
         yield from _compact(peers, batch, target, floor)
 
 
-def _random(shape: tuple[int, ...]) -> rk.DeviceArray:
-    """bfloat16. It repeats after about a million values, as the host is slow to draw more."""
+def random_bf16(shape: tuple[int, ...]) -> rk.DeviceArray:
+    """It repeats after about a million values, as the host is slow to draw more."""
     array = rk.empty(shape, "bfloat16")
     flat, done = array.reshape(-1), min(array.size, 1_000_003)
     flat[:done].copy_from(np.random.default_rng(0).standard_normal(done, np.float32))
@@ -83,7 +84,7 @@ def store_arguments(name: str, tokens: int) -> list[rk.DeviceArray]:
     pages = np.take_along_axis(table, positions // PAGE_SIZE - positions[:, :1] // PAGE_SIZE, 1)
     angles = np.arange(MAX_POSITION, dtype=np.float32)[:, None] * 1e4 ** -(np.arange(32, dtype=np.float32) / 32)
     return [
-        _random((runs, PAGE_SIZE, width)),
+        random_bf16((runs, PAGE_SIZE, width)),
         rk.to_device(rng.uniform(0.5, 1.5, min(width, 512)), "bfloat16"),
         rk.to_device(np.hstack([np.cos(angles), np.sin(angles)])),
         rk.to_device(positions, np.int32),
@@ -168,17 +169,20 @@ def _torch_store(torch: Any, x: Any, weight: Any, cos_sin: Any, positions: Any, 
     return work
 
 
-def _store_kv(tokens: int, floor: float) -> Row:
+def _store_kv(stored: str, tokens: int, floor: float) -> Row:
     """Qwen3-8B's 8 heads of 128. The large case moves ten times what L2 holds."""
     pages = np.random.default_rng(tokens).permutation(tokens // PAGE_SIZE)
     slots = rk.to_device(pages[:, None] * PAGE_SIZE + np.arange(PAGE_SIZE), np.int32)
-    rows = _random((2, *slots.shape, 8, 128))
-    caches = rk.empty(rows.shape, rows.dtype).fill(0)
+    rows = random_bf16((2, *slots.shape, 8, 128))
+    caches = rk.empty(rows.shape, stored)
     work = partial(rk.store_kv, rows[0], rows[1], slots, caches[0], caches[1])
     work()
-    check(all(np.array_equal(caches[side, pages[-1]], rows[side, -1]) for side in range(2)), "store_kv")
-    floor = max(floor, 2 * rows.nbytes / H100_COPY_BYTES_PER_US)
-    return Row("store_kv", f"{tokens:,} tokens", device_us(work, 10), "us", None, floor)
+    name = "store_kv" if stored == "bfloat16" else "store_kv, fp8"
+    check(
+        all(np.array_equal(caches[i, pages[-1]], rows[i, -1].numpy().astype("f").astype(stored)) for i in (0, 1)), name
+    )
+    floor = max(floor, (rows.nbytes + caches.nbytes) / H100_COPY_BYTES_PER_US)
+    return Row(name, f"{tokens:,} tokens", device_us(work, 10), "us", None, floor)
 
 
 def compact_arguments(batch: int) -> tuple[rk.DeviceArray, list[Any]]:
@@ -191,7 +195,7 @@ def compact_arguments(batch: int) -> tuple[rk.DeviceArray, list[Any]]:
     path[:, : MOVED + 1] = [[0, *np.sort(2 + rng.choice(63, MOVED, replace=False))] for _ in range(batch)]
     table = np.tile(rng.permutation(3 * batch).reshape(batch, 3), 128)
     arrays = [np.full(batch, MOVED + 1), path, table, rng.integers(0, 4096, batch)]
-    return _random((LAYERS, 3 * batch, PAGE_SIZE, 576)), [array.astype(np.int32) for array in arrays]
+    return random_bf16((LAYERS, 3 * batch, PAGE_SIZE, 576)), [array.astype(np.int32) for array in arrays]
 
 
 def _compact(peers: Peers, batch: int, target: float, floor: float) -> Iterator[Row]:
@@ -211,7 +215,7 @@ def _compact(peers: Peers, batch: int, target: float, floor: float) -> Iterator[
     ours, times = device_us(lambda: compact(out=out)), {}
 
     if torch := peers.torch:
-        layers.copy_from(_random(layers.shape))
+        layers.copy_from(random_bf16(layers.shape))
         flat = [torch.from_dlpack(layer).flatten(0, 1) for layer in layers]
         tokens = arrays[3][:, None] + np.stack(
             np.broadcast_arrays(arrays[1][:, 1 : MOVED + 1], np.arange(1, MOVED + 1))
