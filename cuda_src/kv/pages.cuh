@@ -1,7 +1,7 @@
 // From a request's tokens to places in the paged cache.
 #pragma once
 
-#include "streaming.cuh"
+#include "../common/types.cuh"
 
 namespace rtkernels::kv {
 
@@ -36,9 +36,6 @@ struct IndexRow {
 
   // -1 unless `wanted`. Not for a constant.
   __device__ i64 load_if(bool wanted, u32 j) const { return load(j, wanted, -1); }
-
-  // Not for a constant.
-  __device__ void prefetch(u32 j) const { prefetch_to_l2(first + j * step); }
 
   __device__ i64 load(u32 j, bool wanted, i64 otherwise) const {
     const int* words = pinned(reinterpret_cast<const int*>(first + j * step));

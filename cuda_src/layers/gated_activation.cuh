@@ -49,8 +49,7 @@ __global__ void __launch_bounds__(kThreads) gated_activation(const __grid_consta
   pdl_trigger();
   if (piece >= args.pieces) return;
 
-  // Nothing reads x again, so L2 may give it up first, and keep the result for the down projection.
-  const auto gate = load_once<Piece<T>>(x, 0), up = load_once<Piece<T>>(x, args.pieces);
+  const auto gate = Piece<T>::load(x, 0), up = Piece<T>::load(x, args.pieces);
   float values[kPiece];
 #pragma unroll
   for (int i = 0; i < kPiece; ++i) values[i] = activate<kActivation>(gate[i]);

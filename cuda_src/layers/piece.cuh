@@ -8,7 +8,7 @@
 
 namespace rtkernels::layers {
 
-using kv::load_once, kv::Packed, kv::prefetch_to_l2;
+using kv::Packed, kv::prefetch_to_l2;
 
 constexpr int kPiece = 8;
 

@@ -5,7 +5,7 @@
 //   out     out, like q, which it may be; k_cache, v_cache [pages, page_size, kv_heads, 8 pieces] of T or e4m3
 //   launch  a team of 2^team_bits >= pieces lanes for each head of q and of k: gridDim.y blocks of kThreads a token
 //   bad     a token whose slot is out of range isn't stored. One whose position is gets zeros for q, k and v
-//   PDL     touches no global memory before its wait, but has L2 fetch the weights and indices
+//   PDL     touches no global memory before its wait
 //
 // Every team does the same work, so a warp may mix queries and keys. A key's team also carries its value.
 #pragma once
@@ -45,10 +45,6 @@ __global__ void __launch_bounds__(kThreads) rope_store_kv(const __grid_constant_
   const T* weights = is_key ? args.k_weight.data : is_query ? args.q_weight.data : nullptr;
   const kv::IndexRow positions(args.positions, outer, args.positions.stride[1]);
   const kv::IndexRow slots(args.slots, outer, args.slots.stride[1]);
-
-  // Since the layer before, its weights have passed through L2, so these lie in DRAM.
-  if (weights && token == 0) prefetch_to_l2(weights + member * kPiece);
-  if (thread == 0) positions.prefetch(token), slots.prefetch(token);
   pdl_wait();
 
   // Start the loads. Only the angles wait for another: the position.
