@@ -76,6 +76,7 @@ def _remove(folder: Path, days: float | None) -> list[str]:
     for path in cache.entries(folder):
         if days is None or older(path, days * 86400) or _inspect(path)["state"] == "damaged":
             doomed.append(path)
+    doomed = [path for path in doomed if not path.is_dir()]
     for path in doomed:
         path.unlink(missing_ok=True)
     return [str(path) for path in doomed]

@@ -4,17 +4,19 @@ import argparse
 import json
 import os
 import tempfile
-from collections.abc import Callable
+import uuid
+from collections.abc import Callable, Sequence
 from functools import partial
+from pathlib import Path
 from typing import NamedTuple
 
 import pynvml
 
-from rtkernels import RtkernelsError, build_tree, settings
+from rtkernels import RtkernelsError, build_tree, settings, to_device
 from rtkernels.debug import toolkit
 from rtkernels.dispatch.registry import variants_for
 from rtkernels.errors import CompileError, NoDeviceError
-from rtkernels.jit import cache, nvrtc
+from rtkernels.jit import cache, headers, nvrtc
 from rtkernels.runtime import driver
 from rtkernels.runtime.device import get_device
 
@@ -38,6 +40,7 @@ def run(args: argparse.Namespace) -> int:
         "gpu": _gpu,
         "nvrtc": _nvrtc,
         "headers": _headers,
+        "cccl": _cccl,
         "cache": _cache,
         "kernels": _kernels,
         **{tool: partial(_tool, tool) for tool in toolkit.MENDS},
@@ -76,24 +79,54 @@ def _driver() -> Finding:
 
 
 def _gpu() -> Finding:
+    """CUDA is asked, and not NVML, which ignores CUDA_VISIBLE_DEVICES and has no memory figures for some GPUs."""
     driver.start()
-    devices = [get_device(ordinal) for ordinal in range(driver.call(driver.cu.cuDeviceGetCount))]
-    return Finding(
-        "ok", "; ".join(f"{device} {device.name}, {device.arch}, {device.sm_count} SMs" for device in devices)
-    )
+    findings = [_attempt(partial(_one_gpu, ordinal)) for ordinal in range(driver.call(driver.cu.cuDeviceGetCount))]
+    state = "ok" if all(finding.state == "ok" for finding in findings) else "broken"
+    mend = "" if state == "ok" else "free its memory, or hide it with CUDA_VISIBLE_DEVICES"
+    return Finding(state, "; ".join(finding.found for finding in findings), mend)
+
+
+def _one_gpu(ordinal: int) -> Finding:
+    device = get_device(ordinal)
+    with device:
+        identity = uuid.UUID(bytes=driver.call(driver.cu.cuDeviceGetUuid, device.handle).bytes)
+        free, total = driver.call(driver.cu.cuMemGetInfo)
+    found = f"{device} {device.name}, {device.arch}, {device.sm_count} SMs, GPU-{identity}"
+    found += f", {free / 2**30:.1f} of {total / 2**30:.1f} GiB free"
+    try:
+        if to_device([1, 2, 3], device=str(device)).numpy().tolist() != [1, 2, 3]:
+            return Finding("broken", f"{found}, but an array came back from it changed")
+    except RtkernelsError as error:
+        return Finding("broken", f"{found}, but no array could be allocated and read back: {error}")
+    return Finding("ok", found)
 
 
 def _nvrtc() -> Finding:
-    return Finding("ok", f"{nvrtc.version()}, for {' '.join(nvrtc.architectures())}")
+    return Finding("ok", f"{nvrtc.version()}, in {nvrtc.library_path()}, for {' '.join(nvrtc.architectures())}")
 
 
 def _headers() -> Finding:
-    folder, version = nvrtc.toolkit_headers()
+    folder, version = headers.runtime()
+    return _compiles(b"#include <cuda_bf16.h>\n#include <cuda_fp8.h>", [folder], f"{version}, in {folder}")
+
+
+def _cccl() -> Finding:
+    folders, versions = headers.hosted()
+    if not folders:
+        return Finding("absent", "only your own kernels may need it, for standard headers and CUB", nvrtc.INSTALL_HINT)
+    found = f"{versions['cccl']}, in {folders[0]}"
+    finding = _compiles(b"#include <cuda/std/cstdint>\n#include <mma.h>", folders, found)
+    return finding if finding.state == "ok" else finding._replace(state="absent")
+
+
+def _compiles(source: bytes, folders: Sequence[Path], found: str) -> Finding:
     try:
-        nvrtc.compile_source(b"#include <cuda_bf16.h>\n#include <cuda_fp8.h>", {}, [f"-I{folder}"])
+        nvrtc.compile_source(source, {}, [f"-I{folder}" for folder in folders])
     except CompileError as error:
-        return Finding("broken", f"those in {folder} don't compile: {error.log.splitlines()[0]}", nvrtc.INSTALL_HINT)
-    return Finding("ok", f"{version}, in {folder}")
+        problem = (error.log or str(error)).splitlines()[0]
+        return Finding("broken", f"{found}, but they don't compile: {problem}", nvrtc.INSTALL_HINT)
+    return Finding("ok", found)
 
 
 def _cache() -> Finding:
@@ -115,8 +148,9 @@ def _cache() -> Finding:
 def _kernels() -> Finding:
     device = get_device()
     variants = variants_for(device.arch)
-    built = sum(cache.find(variant.kernel._program.key(device.arch)) is not None for variant in variants)
-    if build_tree([[-1.0, -2.0]], [[5, 6]], 2, device=str(device)).tokens.tolist() != [0, 5, 6]:
+    built = sum(variant.kernel._program.cached(device.arch) is not None for variant in variants)
+    log_probs, token_ids = to_device([[-1.0, -2.0]], "float32"), to_device([[5, 6]], "int32")
+    if build_tree(log_probs, token_ids, 2).numpy().tokens.tolist() != [0, 5, 6]:
         return Finding("broken", f"a small tree came out wrong on {device}")
     mend = "" if built == len(variants) else "`rtkernels warmup` builds the rest, so that no first call stalls"
     return Finding(

@@ -9,10 +9,10 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 
 from rtkernels import settings
-from rtkernels.dispatch.operation import integer
-from rtkernels.dispatch.registry import ARCHITECTURES, variants_for
+from rtkernels.dispatch.operation import Variant, integer, operations
+from rtkernels.dispatch.registry import ARCHITECTURES, DEBUG_VARIANTS
 from rtkernels.errors import CompileError, NoDeviceError
-from rtkernels.jit import cache, nvrtc
+from rtkernels.jit import cache, nvrtc, targets
 from rtkernels.jit.binary import Binary
 from rtkernels.jit.program import Program
 from rtkernels.runtime import driver
@@ -28,8 +28,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--arch",
         nargs="+",
         action="extend",
-        help=f"such as sm_90a, or 'all' for {' '.join(ARCHITECTURES)} (default: this machine's GPUs)",
+        help="such as sm_90a, or 'all' for enough to serve every GPU (default: this machine's GPUs)",
     )
+    add("--only", nargs="+", action="extend", metavar="OPERATION", help="only these operations' kernels, or 'debug'")
+    add("--dtype", nargs="+", action="extend", help="leave out kernels for other types, as in --dtype bfloat16")
+    add("--head-size", nargs="+", action="extend", type=int, metavar="D", help="leave out attention for other sizes")
+    add("--kv-cache", choices=("fp8", "16-bit"), help="leave out kernels for the other kind of cache")
     add("--cache-dir", type=Path, metavar="D", help="where entries go (default: the user's cache)")
     add_source_arguments(parser)
     add("-j", dest="jobs", type=int, default=len(os.sched_getaffinity(0)), metavar="N", help="compile N at once")
@@ -59,13 +63,16 @@ def run(args: argparse.Namespace) -> int:
     integer("-j", args.jobs, 1, 4096)
     archs = architectures(args.arch)
     check_source_arguments(args)
+    if args.files and (args.only or args.dtype or args.head_size or args.kv_cache):
+        raise ValueError("--only, --dtype, --head-size and --kv-cache are for the library's kernels; name no file")
+    wanted = _wanted_variants(args)
     folder = (args.cache_dir or settings.cache_dir()).absolute()
     folder.mkdir(parents=True, exist_ok=True)
     warmup = _Warmup(folder, args.jobs)
     if args.files:
         warmup.build(_user_jobs(args, archs, warmup))
     else:
-        warmup.build((variant.kernel._program, arch) for arch in archs for variant in variants_for(arch))
+        warmup.build((v.kernel._program, arch) for arch in archs for v in wanted if v.only_arch in (None, arch))
 
     if args.json:
         entries = sorted(warmup.entries, key=lambda entry: (entry["arch"], entry["kernel"]))
@@ -74,6 +81,30 @@ def run(args: argparse.Namespace) -> int:
         counts = ", ".join(f"{count} {name}" for name, count in warmup.counts.items())
         print(f"{counts}, for {' '.join(archs)}, in {folder}")
     return 1 if warmup.counts["failed"] else 0
+
+
+def _wanted_variants(args: argparse.Namespace) -> list[Variant]:
+    groups = {name: tuple(operation.variants) for name, operation in operations.items()}
+    groups["debug"] = tuple(DEBUG_VARIANTS.values())
+    everything = [variant.serves for group in groups.values() for variant in group]
+    for option, asked, known in (
+        ("--only", args.only, set(groups)),
+        ("--dtype", args.dtype, {serves.dtype for serves in everything}),
+        ("--head-size", args.head_size, {serves.head_size for serves in everything}),
+    ):
+        if unknown := set(asked or ()) - known:
+            choices = ", ".join(sorted(str(value) for value in known if value))
+            raise ValueError(f"{option} has {min(unknown)}; it should be among {choices}")
+    fp8 = args.kv_cache and [args.kv_cache == "fp8"]
+    return [
+        variant
+        for name in args.only or groups
+        for variant in groups[name]
+        if all(
+            served is None or not asked or served in asked
+            for served, asked in zip(variant.serves, (args.dtype, args.head_size, fp8), strict=True)
+        )
+    ]
 
 
 class _Warmup:
@@ -102,12 +133,15 @@ class _Warmup:
             pool.shutdown(cancel_futures=True)
 
     def fetch(self, program: Program, arch: str) -> tuple[Binary, str]:
-        if binary := cache.load(self.folder, program.key(arch)):
-            cache.mark_used(self.folder, binary.key)
-            return binary, "cached"
-        binary = program.compile(arch)
-        cache.store(self.folder, binary)
-        return binary, "compiled"
+        binary = next(filter(None, (cache.load(self.folder, key) for key in program.keys(arch))), None)
+        how = "cached" if binary else "compiled"
+        binary = binary or program.compile(arch)
+        for entry in (binary, *program.aliases(binary)):
+            if cache.load(self.folder, entry.key):
+                cache.mark_used(self.folder, entry.key)
+            else:
+                cache.store(self.folder, entry)
+        return binary, how
 
     def record(self, binary: Binary, how: str) -> None:
         self.counts[how] += 1
@@ -138,7 +172,7 @@ def _user_jobs(args: argparse.Namespace, archs: list[str], warmup: _Warmup) -> l
                     "Name a template's instances, as in --kernel 'scale<float>'.",
                     file=sys.stderr,
                 )
-            jobs += [(user_program(args, path, name), arch) for name in names]
+            jobs += [(whole.with_entry(name), arch) for name in names]
     return jobs
 
 
@@ -149,7 +183,7 @@ def architectures(asked: list[str] | None) -> list[str]:
         except NoDeviceError as error:
             raise ValueError(f"{error}, so say what to build for, as in --arch sm_90a") from None
         asked = [get_device(ordinal).arch for ordinal in range(driver.call(driver.cu.cuDeviceGetCount))]
-    names = [name for item in asked for name in (ARCHITECTURES if item == "all" else item.split(","))]
+    names = [name for item in asked for name in (_every_architecture() if item == "all" else item.split(","))]
     for name in names:
         if name.endswith((".cuh", ".cu")):
             raise ValueError(f"--arch took {name} for an architecture; name files before it")
@@ -157,3 +191,12 @@ def architectures(asked: list[str] | None) -> list[str]:
         if int(name[3:].rstrip("af")) < 80:
             raise ValueError(f"--arch is {name}; rtkernels needs sm_80 or later")
     return list(dict.fromkeys(map(architecture, names)))
+
+
+def _every_architecture() -> list[str]:
+    """The common ones, and one more for each GPU that NVRTC knows and none of those runs on."""
+    chosen = list(ARCHITECTURES)
+    for arch in map(architecture, nvrtc.architectures()):
+        if int(arch[3:].rstrip("a")) >= 80 and not set(chosen) & set(targets.compatible(arch)):
+            chosen.append(arch)
+    return chosen

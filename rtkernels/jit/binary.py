@@ -56,8 +56,24 @@ class Binary:
         if version < 1:
             raise DamagedEntryError("its format version is 0")
         end = _LENGTH.size + _LENGTH.unpack_from(body)[0]
-        header = json.loads(body[_LENGTH.size : end])
-        header["parameters"] = tuple(Parameter(*parameter) for parameter in header["parameters"])
-        header["resources"] = Resources(*header["resources"])
-        header["kernels"] = tuple(header["kernels"])
-        return cls(**header, cubin=body[end:])
+        try:
+            header = json.loads(body[_LENGTH.size : end])
+            header["parameters"] = tuple(Parameter(*parameter) for parameter in header["parameters"])
+            header["resources"] = Resources(*header["resources"])
+            header["kernels"] = tuple(header["kernels"])
+            binary = cls(**header, cubin=body[end:])
+        except (ValueError, TypeError, KeyError, RecursionError) as error:
+            raise DamagedEntryError(f"its header can't be read ({error})") from None
+        if not binary._is_well_formed():
+            raise DamagedEntryError("a field of its header has the wrong type, or it holds no CUBIN")
+        return binary
+
+    def _is_well_formed(self) -> bool:
+        texts = (self.key, self.file, self.entry, self.arch, self.compiler, self.symbol, *self.kernels)
+        return (
+            all(type(text) is str for text in texts)
+            and all(type(number) is int for number in self.resources)
+            and all(parameter.is_well_formed() for parameter in self.parameters)
+            and type(self.pdl_wait) is bool
+            and self.cubin[:4] in (b"\x7fELF", b"")  # options such as -dlto make none
+        )

@@ -26,6 +26,8 @@ def entry_path(folder: Path, key: str) -> Path:
 
 
 def read(path: Path) -> Binary:
+    if path.exists() and not path.is_file():  # reading a pipe would wait for ever
+        raise DamagedEntryError("it is no ordinary file")
     binary = Binary.from_bytes(path.read_bytes())
     if binary.key != path.stem:
         raise DamagedEntryError(f"it holds the entry {binary.key}")
@@ -52,13 +54,20 @@ def store(folder: Path, binary: Binary) -> None:
 
 def find(key: str) -> Binary | None:
     """Search the prebuilt folders, then the user's cache."""
-    for folder in settings.prebuilt_dirs():
-        if binary := load(folder, key):
-            return binary
+    if binary := find_prebuilt(key):
+        return binary
     folder = settings.cache_dir()
     if binary := load(folder, key):
         mark_used(folder, key)
     return binary
+
+
+def find_prebuilt(key: str) -> Binary | None:
+    return next(filter(None, (load(folder, key) for folder in settings.prebuilt_dirs())), None)
+
+
+def has_prebuilt() -> bool:
+    return any(any(folder.glob("*.rtk")) for folder in settings.prebuilt_dirs())
 
 
 def mark_used(folder: Path, key: str) -> None:

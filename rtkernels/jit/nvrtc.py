@@ -1,18 +1,22 @@
-"""The NVRTC library: its version, its targets, the toolkit headers, and one compilation."""
+"""The NVRTC library: its version, its targets, and one compilation.
 
+It is opened by its path in our wheel. cuda.bindings would take whichever NVRTC the process had loaded first, such as
+the version 12 of a CUDA 12 torch, and the cache keys would then depend on the order of imports.
+"""
+
+import ctypes
 import functools
 import os
 import re
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from cuda.bindings import nvrtc
-
 from rtkernels.errors import CompileError
 
-INSTALL_HINT = 'install it with: pip install "cuda-toolkit[nvrtc,cudart]>=13,<14"'
+INSTALL_HINT = 'install it with: pip install "cuda-toolkit[nvrtc,cudart,cccl,crt]>=13,<14"'
 
 
 @dataclass(frozen=True)
@@ -27,27 +31,31 @@ class Output:
 def compile_source(
     source: bytes, headers: Mapping[str, bytes], options: Sequence[str], expressions: Sequence[str] = ()
 ) -> Output:
-    names = [os.fsencode(name) for name in headers]
-    program = _call("nvrtcCreateProgram", source, b"rtkernels-main.cu", len(names), list(headers.values()), names)
+    program = ctypes.c_void_p()
+    texts, names = _strings(list(headers.values())), _strings(list(headers))
+    _call("nvrtcCreateProgram", ctypes.byref(program), source, b"rtkernels-main.cu", len(headers), texts, names)
     try:
         for expression in expressions:
             _call("nvrtcAddNameExpression", program, expression.encode())
         # NVRTC's own cache would start the driver, and write outside the folders that users configure.
-        flags = [os.fsencode(option) for option in (*options, "--no-cache")]
-        (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), flags)
+        flags = _strings([*options, "--no-cache"])
+        status = _library().nvrtcCompileProgram(program, len(flags), flags)
         log = _text(program, "ProgramLog").strip()
         if status:
-            raise CompileError(status.name, log)
-        lowered = tuple(_call("nvrtcGetLoweredName", program, name.encode()).decode() for name in expressions)
+            raise CompileError(_status_name(status), log)
+        lowered = tuple(_lowered_name(program, expression) for expression in expressions)
         return Output(_fetch(program, "CUBIN"), _text(program, "PTX"), log, lowered)
     finally:
-        _call("nvrtcDestroyProgram", program)
+        _call("nvrtcDestroyProgram", ctypes.byref(program))
 
 
 @functools.cache
 def version() -> str:
     """The full build, as in "13.0.88 CL-36424714". nvrtcVersion gives only 13.0, but PTX opens with all of it."""
-    ptx = compile_source(b"", {}, []).ptx
+    try:
+        ptx = compile_source(b"", {}, []).ptx
+    except CompileError as error:
+        raise CompileError(f"{error}: {error.log}" if error.log else str(error), error.log) from None
     release, build = re.search(r", V([\d.]+)", ptx), re.search(r"Build ID: (\S+)", ptx)
     if not (release and build):
         raise CompileError(f"can't read NVRTC's version from its output:\n{ptx}")
@@ -56,7 +64,11 @@ def version() -> str:
 
 @functools.cache
 def architectures() -> tuple[str, ...]:
-    return tuple(f"sm_{number}" for number in _call("nvrtcGetSupportedArchs"))
+    count = ctypes.c_int()
+    _call("nvrtcGetNumSupportedArchs", ctypes.byref(count))
+    numbers = (ctypes.c_int * count.value)()
+    _call("nvrtcGetSupportedArchs", numbers)
+    return tuple(f"sm_{number}" for number in numbers)
 
 
 def check_architecture(arch: str) -> None:
@@ -64,39 +76,69 @@ def check_architecture(arch: str) -> None:
         raise ValueError(f"NVRTC {version()} has no architecture {arch!r}; it knows {', '.join(architectures())}")
 
 
+def wheel_file(name: str) -> Path | None:
+    """A file of NVIDIA's CUDA 13 wheels, which all install into one folder."""
+    return next(filter(Path.exists, (Path(entry, "nvidia/cu13", name).absolute() for entry in sys.path)), None)
+
+
 @functools.cache
-def toolkit_headers() -> tuple[Path, str]:
-    """The folder of cuda_bf16.h and its kin, and their version, which stands for their contents in cache keys."""
-    from cuda.pathfinder import find_nvidia_header_directory
+def library_path() -> str:
+    if path := wheel_file("lib/libnvrtc.so.13"):
+        return str(path)
+    from cuda.pathfinder import load_nvidia_dynamic_lib  # conda's, or a toolkit's
 
-    found = find_nvidia_header_directory("cudart")
-    if found is None:
-        raise CompileError(f"the CUDA runtime's headers were not found; {INSTALL_HINT}")
-    folder = Path(found)
-    for wheel in sorted((folder / "../../..").glob("nvidia_cuda_runtime-*.dist-info")):
-        return folder, wheel.stem.rpartition("-")[2]
-    number = re.search(rb"#define\s+CUDART_VERSION\s+(\d+)", (folder / "cuda_runtime_api.h").read_bytes())
-    if number is None:
-        raise CompileError(f"the headers in {folder} state no CUDART_VERSION; {INSTALL_HINT}")
-    return folder, number[1].decode()
-
-
-def _call(function: str, *args: Any) -> Any:
     try:
-        status, *values = getattr(nvrtc, function)(*args)
-    except RuntimeError as error:  # the bindings load the library at the first call
+        return str(load_nvidia_dynamic_lib("nvrtc").abs_path)
+    except RuntimeError as error:
+        raise CompileError(f"NVRTC was not found ({error}); {INSTALL_HINT}") from error
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    try:
+        for builtins in Path(library_path()).parent.glob("libnvrtc-builtins.so.*.*"):
+            ctypes.CDLL(str(builtins))  # NVRTC opens this by its bare name, and 13.0 doesn't look beside itself
+        library = ctypes.CDLL(library_path())
+    except OSError as error:
         raise CompileError(f"NVRTC could not be loaded ({error}); {INSTALL_HINT}") from error
-    if status:
-        raise CompileError(f"{function} failed with {status.name}")
-    return values[0] if values else None
+    major, minor = ctypes.c_int(), ctypes.c_int()
+    library.nvrtcVersion(ctypes.byref(major), ctypes.byref(minor))
+    if major.value < 13:
+        raise CompileError(
+            f"{library_path()} is NVRTC {major.value}.{minor.value}, perhaps loaded by another library, and rtkernels "
+            f"needs 13. The two can share a process; {INSTALL_HINT}"
+        )
+    library.nvrtcGetErrorString.restype = ctypes.c_char_p
+    return library
 
 
-def _fetch(program: Any, what: str) -> bytes:
-    buffer = bytearray(_call(f"nvrtcGet{what}Size", program))
-    if buffer:
+def _call(function: str, *args: Any) -> None:
+    if status := getattr(_library(), function)(*args):
+        raise CompileError(f"{function} failed with {_status_name(status)}")
+
+
+def _status_name(status: int) -> str:
+    return str(_library().nvrtcGetErrorString(status).decode())
+
+
+def _strings(items: Sequence[str | bytes]) -> "ctypes.Array[ctypes.c_char_p]":
+    return (ctypes.c_char_p * len(items))(*map(os.fsencode, items))
+
+
+def _lowered_name(program: ctypes.c_void_p, expression: str) -> str:
+    name = ctypes.c_char_p()
+    _call("nvrtcGetLoweredName", program, expression.encode(), ctypes.byref(name))
+    return (name.value or b"").decode()
+
+
+def _fetch(program: ctypes.c_void_p, what: str) -> bytes:
+    size = ctypes.c_size_t()
+    _call(f"nvrtcGet{what}Size", program, ctypes.byref(size))
+    buffer = ctypes.create_string_buffer(size.value)
+    if size.value:
         _call(f"nvrtcGet{what}", program, buffer)
-    return bytes(buffer)
+    return buffer.raw
 
 
-def _text(program: Any, what: str) -> str:
+def _text(program: ctypes.c_void_p, what: str) -> str:
     return _fetch(program, what).rstrip(b"\0").decode(errors="replace")

@@ -5,6 +5,7 @@ the mangled name of a variable template instantiated on that list spells them ou
 templates, and works for `extern "C"` kernels, whose own names tell nothing.
 """
 
+import collections
 import ctypes
 import re
 from typing import NamedTuple
@@ -48,6 +49,9 @@ class Parameter(NamedTuple):
     """Empty for void, structs and vector types."""
     size: int
     alignment: int
+
+    def is_well_formed(self) -> bool:
+        return self.passing in _PASSING and list(map(type, self)) == [str, str, int, int]
 
     def __str__(self) -> str:
         name = self.dtype or (f"struct[{self.size} bytes]" if self.size else "void")
@@ -102,22 +106,41 @@ def holds_pdl_wait(ptx: str, symbol: str) -> bool:
 
 def kernel_names(ptx: str) -> tuple[str, ...]:
     """The kernels that a file defines or instantiates, named as C++ names them: `scale`, `blas::axpy<float>`."""
-    return tuple(dict.fromkeys(demangle(symbol) for symbol in re.findall(r"\.entry\s+([\w$]+)", ptx)))
+    named = [spellings(symbol) for symbol in dict.fromkeys(re.findall(r"\.entry\s+([\w$]+)", ptx))]
+    uses = collections.Counter(names[0] for names in named)
+    return tuple(names[0] if uses[names[0]] == 1 else names[-1] for names in named)
+
+
+def spellings(symbol: str) -> list[str]:
+    """A kernel's name, then the cast that picks it among overloads."""
+    name, parameters = _demangled(symbol)
+    return [name, f"(void(*){parameters}){name}"] if parameters else [name]
 
 
 def demangle(symbol: str) -> str:
+    return _demangled(symbol)[0]
+
+
+def _demangled(symbol: str) -> tuple[str, str]:
+    """The C++ name, and for a function its parameter list."""
     if not symbol.startswith("_Z"):
-        return symbol
+        return symbol, ""
     cxa_demangle = ctypes.CDLL("libstdc++.so.6")["__cxa_demangle"]
     cxa_demangle.restype = ctypes.c_void_p
     address = cxa_demangle(symbol.encode(), None, None, None)
     if not address:
-        return symbol
-    name = ctypes.string_at(address).decode().removeprefix("void ").replace("(anonymous namespace)::", "")
+        return symbol, ""
+    text = re.sub(r"\(anonymous namespace\)::|\b_INTERNAL_\w+::", "", ctypes.string_at(address).decode())
     ctypes.CDLL(None).free(ctypes.c_void_p(address))
-    depth = 0
-    for index in reversed(range(len(name))):  # cut the parameter list, which may hold parentheses itself
-        depth += (name[index] == ")") - (name[index] == "(")
-        if depth == 0:
-            return name[:index]
-    return name
+    if not text.endswith(")"):
+        return text, ""
+    # Backwards, past the parameter list and then the name, to the space after a template's return type.
+    parentheses = angles = end = 0
+    for index in reversed(range(len(text))):
+        parentheses += (text[index] == ")") - (text[index] == "(")
+        if not parentheses:
+            angles += (text[index] == ">") - (text[index] == "<")
+            end = end or index
+            if text[index] == " " and not angles:
+                return text[index + 1 : end], text[end:]
+    return text[:end], text[end:]

@@ -6,14 +6,21 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+from numpy.typing import DTypeLike
+
 from rtkernels.jit.program import Defines, Program, StrPath
 from rtkernels.runtime import arguments
-from rtkernels.runtime.device import Device, architecture, get_device
-from rtkernels.runtime.launch import Dimensions, Function, Launch, load
-from rtkernels.runtime.layout import Layout
+from rtkernels.runtime.array import DeviceArray, array_at
+from rtkernels.runtime.device import Device, architecture, get_device, gpu
+from rtkernels.runtime.driver import call, cu
+from rtkernels.runtime.launch import Dimensions, Launch
+from rtkernels.runtime.layout import Layout, layout_of
+from rtkernels.runtime.memory import Buffer
+from rtkernels.runtime.module import Function, load
 from rtkernels.runtime.observers import Access
 from rtkernels.runtime.operands import Operands
-from rtkernels.runtime.stream import named_stream
+from rtkernels.runtime.stream import Stream, named_stream
 from rtkernels.runtime.submit import Footprint, submit
 
 _NOT_ARRAYS = (int, float, bytes, ctypes.c_void_p)
@@ -23,7 +30,8 @@ _MAX_LAUNCHES = 256
 class Kernel:
     """The `__global__` function `entry` of the file `path`. A template is named with its arguments: "scale<float>".
 
-    The file and its includes are read now, and compiled at the first launch unless a cache has them.
+    The file and its includes are read now, and compiled at the first launch unless a cache has them. Kernels of one
+    file, with equal defines and options, share its `__device__` and `__constant__` variables.
     """
 
     def __init__(
@@ -67,6 +75,7 @@ class Kernel:
                     self._launches.clear()
                 self._launches[key] = launch
         operands.pass_on_stream_owner()
+        operands.writes += launch.variables
         submit(launch, operands, operands.stream(stream, launch.function.device))
 
     def prepare(
@@ -81,14 +90,34 @@ class Kernel:
         """Check and pack the arguments once. The result keeps the arrays alive, and each call of it launches."""
         launch, operands = self._check(grid, block, args, shared_bytes, cluster, pdl, None, self._operands(args))
         operands.pass_on_stream_owner()
+        operands.writes += launch.variables
         return PreparedLaunch(launch, operands)
+
+    def variable(
+        self, name: str, dtype: DTypeLike, shape: int | Sequence[int] | None = None, *, device: Any = None
+    ) -> DeviceArray:
+        """The file's `__device__` or `__constant__` variable `name`, as an array of `dtype`: flat, or of `shape`.
+
+        Set it with `copy_from` or `fill`, and read it with `numpy`. Launches of the file's kernels count as writes.
+        """
+        function = self._function(gpu(device))
+        file, kind = function.module.file, np.dtype(dtype)
+        known = {"".join(name.split()): found for name, found in file.variables.items()} if file else {}
+        if file is None or "".join(name.split()) not in known:
+            raise ValueError(f"{self._program.path} has no variable {name!r}; it has {', '.join(known) or 'none'}")
+        variable, address = known["".join(name.split())]
+        if not kind.itemsize or variable.size % kind.itemsize or address % kind.alignment:
+            raise ValueError(f"{name} has {variable.size} bytes, and its size or alignment doesn't suit {kind}")
+        layout = layout_of((variable.size // kind.itemsize,), None, kind, function.device.ordinal)
+        flat = array_at(file.buffer, address, layout)
+        return flat if shape is None else flat.reshape(shape)
 
     def __repr__(self) -> str:
         return f"<Kernel {self._program.entry} of {self._program.path}>"
 
     def _function(self, device: Device) -> Function:
         if device not in self._functions:
-            self._functions[device] = load(self._program.binary(device.arch), device)
+            self._functions[device] = load(self._program, device)
         return self._functions[device]
 
     def _operands(self, args: Sequence[Any]) -> Operands:
@@ -112,7 +141,9 @@ class Kernel:
             self._written = [parameter.passing == "pointer" for parameter in function.binary.parameters]
             operands = self._operands(args)
         packed = arguments.pack(function.binary, args, operands)
-        launch = _UserLaunch(function, grid, block, packed, shared_bytes, cluster, pdl)
+        kind = _LaunchWithConstants if function.module.constants else _UserLaunch
+        launch = kind(function, grid, block, packed, shared_bytes, cluster, pdl)
+        launch.variables = (function.module.file.buffer,) if function.module.file else ()
         launch.describe = functools.partial(self._accesses, operands.pointers, operands.layouts)
         return launch, operands
 
@@ -132,12 +163,23 @@ class Kernel:
 
 class _UserLaunch(Launch):
     describe: Callable[[], list[Access]]
+    variables: tuple[Buffer, ...]
     _described: list[Access] | None = None
 
     def accesses(self) -> Sequence[Access]:
         if self._described is None:
             self._described = self.describe()
         return self._described
+
+
+class _LaunchWithConstants(_UserLaunch):
+    """Of a kernel whose module isn't its file's first (module.py)."""
+
+    def issue(self, stream: Stream) -> None:
+        with self.function.device:
+            for target, source, size in self.function.module.constants:
+                call(cu.cuMemcpyDtoDAsync, target, source, size, stream._raw)
+        super().issue(stream)
 
 
 def _launch_key(geometry: tuple[Any, ...], args: Sequence[Any], operands: Operands) -> object:

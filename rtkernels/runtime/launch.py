@@ -9,10 +9,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from rtkernels import settings
-from rtkernels.jit.binary import Binary
 from rtkernels.runtime import driver
-from rtkernels.runtime.device import Device
-from rtkernels.runtime.driver import call, cu, relaxed_capture_mode
+from rtkernels.runtime.driver import cu
+from rtkernels.runtime.module import Function
 from rtkernels.runtime.stream import Stream
 
 Dimensions = int | Sequence[int]
@@ -22,34 +21,6 @@ _MAX_BLOCK = (1024, 1024, 64)
 _MAX_CLUSTER_BLOCKS = 8
 _MAX_CONFIGS = 32
 _WRONG_CONTEXT = (cu.CUresult.CUDA_ERROR_INVALID_CONTEXT, cu.CUresult.CUDA_ERROR_INVALID_HANDLE)
-
-_functions: dict[tuple[Device, str], "Function"] = {}
-_loading = threading.Lock()
-
-
-class Function:
-    """A CUBIN on a device. It is never unloaded, as a graph or a queued launch may still need it."""
-
-    def __init__(self, binary: Binary, device: Device) -> None:
-        self.binary, self.device = binary, device
-        attribute = cu.CUfunction_attribute
-        with device, relaxed_capture_mode():
-            module = call(cu.cuModuleLoadData, binary.cubin)
-            self.handle = call(cu.cuModuleGetFunction, module, binary.symbol.encode())
-            self.max_threads = call(
-                cu.cuFuncGetAttribute, attribute.CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK, self.handle
-            )
-            static_bytes = call(cu.cuFuncGetAttribute, attribute.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, self.handle)
-            self.max_shared_bytes = device.max_shared_bytes - static_bytes
-            limit = attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-            call(cu.cuFuncSetAttribute, self.handle, limit, self.max_shared_bytes)
-
-
-def load(binary: Binary, device: Device) -> Function:
-    with _loading:
-        return _functions.get((device, binary.key)) or _functions.setdefault(
-            (device, binary.key), Function(binary, device)
-        )
 
 
 class Launch:

@@ -1,4 +1,6 @@
 import json
+import random
+import zipfile
 
 import ml_dtypes
 import numpy as np
@@ -64,3 +66,48 @@ def test_a_wrong_file_is_explained(run, tmp_path, save, message):
 def test_a_wrong_call_is_explained(run, args):
     status, out, _ = run("tree", *args, "--device", "cpu", "--json")
     assert status == 2 and str(args[-1]) in json.loads(out)["error"]
+
+
+def test_row_builds_only_that_draft(run, tmp_path):
+    log_probs = np.stack([np.full((2, 2), np.nan), SMALL["log_probs"]])
+    np.savez(tmp_path / "a.npz", log_probs=log_probs, token_ids=[SMALL["token_ids"]] * 2, root_tokens=[4, 5])
+    status, out, _ = run("tree", tmp_path / "a.npz", "--row", 1, "--budget", 2, "--device", "cpu", "--json")
+    assert status == 0 and json.loads(out)["tokens"] == [5, 11, 21]
+    assert "Draft 1:" in run("tree", tmp_path / "a.npz", "--row", 1, "--device", "cpu")[1]
+    assert "row 0: log_probs[0, 0] is nan" in run("tree", tmp_path / "a.npz", "--row", 0, "--device", "cpu")[2]
+
+
+@pytest.mark.parametrize("others", [{"root_token": 5}, {"root_tokens": 5, "budgets": 1}])
+def test_an_array_that_is_ignored_is_named(run, tmp_path, others):
+    np.savez(tmp_path / "a.npz", **SMALL, **others)
+    status, _, errors = run("tree", tmp_path / "a.npz", "--device", "cpu")
+    assert status == 0 and "root_tokens" in errors and errors.endswith(f"Ignored: {list(others)[-1]}\n")
+
+
+@pytest.mark.parametrize("huge", ["unpacked", "claimed", "trees"])
+def test_a_huge_file_is_refused_before_it_is_read(run, tmp_path, huge):
+    path = tmp_path / "a.npz"
+    if huge == "claimed":
+        with zipfile.ZipFile(path, "w") as archive:
+            for name in SMALL:
+                with archive.open(f"{name}.npy", "w") as file:
+                    header = {"descr": "<f4", "fortran_order": False, "shape": (1 << 20, 1 << 20)}
+                    np.lib.format.write_array_header_1_0(file, header)
+    else:
+        zeros = np.broadcast_to(np.int8(0), (65535, 1, 1025 if huge == "unpacked" else 1))
+        np.savez_compressed(path, log_probs=zeros if huge == "unpacked" else zeros.astype("f"), token_ids=[0])
+    status, _, errors = run("tree", path, "--budget", 2048, "--device", "cpu")
+    assert status == 2 and "the limit is" in errors
+
+
+def test_damage_anywhere_in_the_file_gives_a_message(run, tmp_path):
+    np.savez_compressed(tmp_path / "a.npz", **SMALL)
+    good, rng, statuses = (tmp_path / "a.npz").read_bytes(), random.Random(0), set()
+    for _ in range(100):
+        data = bytearray(good)
+        data[rng.randrange(len(data))] = rng.randrange(256)
+        (tmp_path / "a.npz").write_bytes(data)
+        status, _, errors = run("tree", tmp_path / "a.npz", "--budget", 2, "--device", "cpu")
+        assert status == 0 or "a.npz" in errors
+        statuses.add(status)
+    assert statuses == {0, 2}

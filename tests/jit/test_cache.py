@@ -1,12 +1,16 @@
 import errno
+import json
+import os
 import signal
+import struct
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+import xxhash
 
 import rtkernels as rk
-from rtkernels.jit import binary, cache
+from rtkernels.jit import binary, cache, headers, nvrtc
 from rtkernels.jit.program import Program
 from tests.support import KERNELS, python
 
@@ -56,6 +60,45 @@ def test_format_1_still_opens():
     stored = binary.Binary.from_bytes(Path(__file__).with_name("format_1.rtk").read_bytes())
     assert (stored.entry, stored.arch, stored.symbol, stored.pdl_wait) == ("k", "sm_90a", "_Z1kPKfi", True)
     assert list(map(str, stored.parameters)) == ["const float32*", "int32"] and stored.cubin.startswith(b"\x7fELF")
+
+
+def test_the_keys_of_release_0_1_still_hit(write, monkeypatch):
+    folder = headers.runtime()[0]
+    monkeypatch.setattr(nvrtc, "version", lambda: "13.0.88 CL-36424714")
+    monkeypatch.setattr(headers, "runtime", lambda: (folder, "13.0.96"))
+    files = {
+        "k.cuh": '#include <cstdint>\n#include <cuda_bf16.h>\n#include "a/x.h" // #include "no.h"\n'
+        "#ifndef __CUDACC_RTC__\n#include <stdio.h>\n#endif\n__global__ void k() {}\n",
+        "a/x.h": '#if defined(__has_include) && __has_include("../y.h")\n#endif\n',
+        "y.h": "",
+    }
+    program = Program(write(files), "k", {"A": 1}, options=["--use_fast_math"])
+    assert "28cfdc946b7ada568ddce8ab751151dc" in program.keys("sm_90a")
+
+
+def sealed(header, cubin=b"\x7fELF", version=1):
+    """An entry whose checksum is right, whatever it holds."""
+    body = struct.pack("<I", len(header)) + header + cubin
+    return b"RTKCUBIN" + struct.pack("<I", version) + xxhash.xxh3_128_digest(body) + body
+
+
+def test_a_wrong_header_under_a_right_checksum_is_damage(entry):
+    good = json.loads(json.dumps({name: value for name, value in vars(cache.read(entry)).items() if name != "cubin"}))
+    wrong = [[], None, good | {"extra": 1}, good | {"cubin": ""}, good | {"parameters": [["by post", "", 1, 1]]}]
+    for name in good:
+        wrong += [{key: good[key] for key in good if key != name}, *(good | {name: odd} for odd in (None, 1.5, [[1]]))]
+    texts = [b"", b"\xff", b"[" * 100_000, *(json.dumps(header).encode() for header in wrong)]
+    assert binary.Binary.from_bytes(sealed(json.dumps(good).encode())).entry == "add_up"
+    for data in (*map(sealed, texts), sealed(json.dumps(good).encode(), b"no ELF")):
+        with pytest.raises(binary.DamagedEntryError):
+            binary.Binary.from_bytes(data)
+
+
+@pytest.mark.parametrize("replace", [os.mkfifo, lambda path: path.write_bytes(sealed(b"?", version=2))])
+def test_a_pipe_or_an_entry_of_a_newer_format_is_a_miss(entry, replace):
+    entry.unlink()
+    replace(entry)
+    assert cache.find(entry.stem) is None and build()
 
 
 def test_prebuilt_folders_come_first_and_are_never_written(entry, tmp_path, monkeypatch):

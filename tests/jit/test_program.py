@@ -1,7 +1,7 @@
 import pytest
 
 import rtkernels as rk
-from rtkernels.jit import nvrtc
+from rtkernels.jit import headers, nvrtc
 from rtkernels.jit.program import Program
 
 KERNEL = "__global__ void k(int* out) { static_assert(VALUE == 3); *out = VALUE; }\n"
@@ -23,16 +23,16 @@ def test_the_key_follows_all_that_decides_the_binary(write, monkeypatch):
     keys.append(Program(path, "k").key("sm_80"))
     monkeypatch.setattr(nvrtc, "version", lambda: "13.0.89 CL-1")
     keys.append(Program(path, "k").key("sm_80"))
-    monkeypatch.setattr(nvrtc, "toolkit_headers", lambda: (None, "13.0.1"))
+    monkeypatch.setattr(headers, "runtime", lambda: (None, "13.0.1"))
     keys.append(Program(path, "k").key("sm_80"))
     assert len(set(keys)) == len(keys)
 
 
 def test_the_key_ignores_places_and_unrelated_files(write):
     def key(folder, extra):
-        headers = write({"three.cuh": THREE}, f"{folder}/include").parent
+        included = write({"three.cuh": THREE}, f"{folder}/include").parent
         path = write({"k.cuh": '// #include "other.cuh"\n#include <three.cuh>\n' + KERNEL, "other.cuh": extra}, folder)
-        return Program(path, "f<int, 4>" if extra else "f<int,4>", include_dirs=[headers]).key("sm_80")
+        return Program(path, "f<int, 4>" if extra else "f<int,4>", include_dirs=[included]).key("sm_80")
 
     assert key("here", "") == key("moved/elsewhere", "changed")
 
