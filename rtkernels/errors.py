@@ -1,5 +1,11 @@
 """What rtkernels raises, apart from ValueError and TypeError for wrong arguments."""
 
+import sys
+import warnings
+from types import FrameType
+
+_LIBRARIES = ("rtkernels", "torch", "cupy", "contextlib")
+
 
 class RtkernelsError(RuntimeError):
     """The base of every error below."""
@@ -46,4 +52,13 @@ class WaitTimeoutError(RtkernelsError, TimeoutError):
 
 
 class RtkernelsWarning(UserWarning):
-    """Work goes on, but more slowly than it could."""
+    """Work goes on, but more slowly than it could, or perhaps not as it was meant."""
+
+
+def warn(message: str) -> None:
+    """An RtkernelsWarning at the user's line, however deep in our code or a framework's it arose."""
+    frame: FrameType = sys._getframe()
+    level = 1
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in _LIBRARIES:
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, RtkernelsWarning, stacklevel=level)

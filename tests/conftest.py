@@ -1,17 +1,40 @@
 """Where tests run.
 
 Tests that take the `cuda` fixture run on the GPU, or on the emulator where there is none. Tests marked `gpu` need a
-real one. NVML decides, so that collecting tests starts no CUDA.
+real one. The CUDA driver decides, in a process of its own, so that collecting tests starts no CUDA in this one.
 """
 
 import functools
 import os
 import shutil
+import subprocess
+import sys
 
-import pynvml
 import pytest
 
 from tests.emulator.driver import Driver
+
+# Only CUDA knows which GPU is its first: CUDA_VISIBLE_DEVICES may reorder them, or name them by UUID or MIG instance.
+DESCRIBE_GPU = """
+import ctypes, sys
+def call(name, *args):
+    if status := getattr(cuda, name)(*args):
+        sys.exit(f"{name} failed with status {status}")
+try:
+    cuda = ctypes.CDLL("libcuda.so.1")
+except OSError:
+    sys.exit("there is no NVIDIA driver")
+device, major, minor, context = ctypes.c_int(), ctypes.c_int(), ctypes.c_int(), ctypes.c_void_p()
+free, total = ctypes.c_size_t(), ctypes.c_size_t()
+call("cuInit", 0)
+call("cuDeviceGet", ctypes.byref(device), 0)
+call("cuDeviceGetAttribute", ctypes.byref(major), 75, device)  # CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR
+call("cuDeviceGetAttribute", ctypes.byref(minor), 76, device)
+call("cuDevicePrimaryCtxRetain", ctypes.byref(context), device)
+call("cuCtxSetCurrent", context)
+call("cuMemGetInfo_v2", ctypes.byref(free), ctypes.byref(total))
+print(major.value, minor.value, free.value)
+"""
 
 
 def pytest_addoption(parser):
@@ -21,16 +44,11 @@ def pytest_addoption(parser):
 @functools.cache
 def find_gpu():
     """The first visible GPU's compute capability and free GiB, or the reason why there is none."""
-    first = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0].strip()
-    if first in ("", "-1"):
-        return "CUDA_VISIBLE_DEVICES hides every GPU"
-    try:
-        pynvml.nvmlInit()
-        by = pynvml.nvmlDeviceGetHandleByIndex if first.isdigit() else pynvml.nvmlDeviceGetHandleByUUID
-        handle = by(int(first) if first.isdigit() else first)
-        return pynvml.nvmlDeviceGetCudaComputeCapability(handle), pynvml.nvmlDeviceGetMemoryInfo(handle).free / 2**30
-    except pynvml.NVMLError as error:
-        return f"no GPU: {error}"
+    answer = subprocess.run([sys.executable, "-S", "-c", DESCRIBE_GPU], capture_output=True, text=True)
+    if answer.returncode:
+        return f"no GPU: {answer.stderr.strip()}"
+    major, minor, free = map(int, answer.stdout.split())
+    return (major, minor), free / 2**30
 
 
 def why_not(capability=(8, 0), free_gib=1):

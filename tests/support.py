@@ -11,6 +11,8 @@ import numpy as np
 import rtkernels as rk
 from rtkernels.runtime.array import array_at
 from rtkernels.runtime.layout import layout_of
+from rtkernels.runtime.stream import as_stream
+from tests.emulator.driver import Driver
 
 ROOT = Path(__file__).parent.parent
 KERNELS = ROOT / "tests" / "kernels"
@@ -65,6 +67,15 @@ LATE_COPY = rk.Kernel(KERNELS / "timing.cuh", "late_copy")
 def late_copy(source, target, stream=None, ms=30):
     """target = source, after `ms`. A PDL launch that follows may start at once."""
     LATE_COPY.launch(1, 1024, source, target, rk.DeviceArray(target).nbytes, int(ms * 1000), stream=stream)
+
+
+def stall(stream, ms=50):
+    """Hold up a stream of any kind for `ms`, on the GPU or the emulator."""
+    if driver := Driver.installed:
+        with driver.lock:
+            driver.stall(as_stream(stream, None).handle, ms / 1000)
+    else:
+        LATE_COPY.launch(1, 1, None, None, 0, int(ms * 1000), stream=stream)
 
 
 def torch_capture(torch, graph):

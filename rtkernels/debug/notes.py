@@ -10,7 +10,7 @@ from rtkernels.debug import kernels
 from rtkernels.errors import RtkernelsWarning
 from rtkernels.runtime import memory
 from rtkernels.runtime.device import Device
-from rtkernels.runtime.driver import call, cu, relaxed_capture_mode
+from rtkernels.runtime.driver import call, cu
 from rtkernels.runtime.memory import Buffer
 from rtkernels.runtime.stream import Stream, private_stream
 from rtkernels.runtime.submit import captures
@@ -81,7 +81,7 @@ class Notes(Generic[Subject]):
         return found
 
     def _now(self, function: object, *args: int) -> None:
-        with self._stream._device, relaxed_capture_mode():
+        with self._stream._device:
             call(function, *args, self._stream._raw)  # type: ignore[arg-type]
             call(cu.cuStreamSynchronize, self._stream._raw)
 

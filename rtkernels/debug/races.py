@@ -14,7 +14,7 @@ from rtkernels.debug.ordering import Clock, Conflict, EagerOrder, Timeline, Use
 from rtkernels.errors import RtkernelsWarning
 from rtkernels.runtime.memory import Buffer
 from rtkernels.runtime.observers import Access, Observer, Work
-from rtkernels.runtime.stream import Event, Stream
+from rtkernels.runtime.stream import PER_THREAD_HANDLE, Event, Stream
 from rtkernels.runtime.submit import Replay, captures
 
 _FOREIGN_GRAPHS_KEPT = 8
@@ -97,7 +97,7 @@ class RaceCheck(Observer):
             self._order.forget(ptr, ptr + nbytes, [self._timeline(stream) for stream in streams])
 
     def _timeline(self, stream: Stream) -> Timeline:
-        if stream._owned:
+        if stream._owned or stream.handle == PER_THREAD_HANDLE:
             line: Timeline = stream._notes.get(self._key) or stream._notes.setdefault(self._key, Timeline())
             return line
         key = (stream._device.ordinal, stream.handle)

@@ -10,14 +10,16 @@ from numpy.typing import NDArray
 
 from rtkernels.errors import CaptureError
 from rtkernels.runtime import cleanup, dlpack, memory
-from rtkernels.runtime.device import Device, get_device, gpu
-from rtkernels.runtime.driver import cu, relaxed_capture_mode
-from rtkernels.runtime.frameworks import current_streams, framework_of
+from rtkernels.runtime.device import get_device, gpu
+from rtkernels.runtime.driver import cu
+from rtkernels.runtime.frameworks import capturing_stream, current_streams, framework_of
 from rtkernels.runtime.layout import DType, Layout, as_dtype, layout_of
 from rtkernels.runtime.memory import Buffer, Pinned
-from rtkernels.runtime.observers import Access
+from rtkernels.runtime.observers import Access, Work
+from rtkernels.runtime.pool import Exposure
+from rtkernels.runtime.readback import Readback
 from rtkernels.runtime.stream import Event, Stream, as_stream, hold_until_done, named_stream, private_stream
-from rtkernels.runtime.submit import DriverCall, Footprint, captures, submit
+from rtkernels.runtime.submit import DriverCall, Footprint, captures, submit, warn_left_out
 
 
 class DeviceArray:
@@ -39,9 +41,8 @@ class DeviceArray:
         self.ptr, layout, owner = framework.read(array)
         if layout is None:
             raise TypeError(f"a {type(array).__name__} isn't in GPU memory; to_device(array) copies it there")
-        self._layout, device = layout, get_device(layout.ordinal)
-        self._buffer = Buffer(device, self.ptr, owner, framework)
-        self._buffer.note_write(framework.stream(device))
+        self._layout, (low, high) = layout, layout.span
+        self._buffer = memory.borrow(get_device(layout.ordinal), self.ptr, high - low, owner, framework)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -129,18 +130,13 @@ class DeviceArray:
     # Copies
 
     def numpy(self) -> NDArray[Any]:
-        """A host copy, made after all writes that we know of."""
-        device = self._buffer.device
+        """A host copy, made after all writes that we know of. Of a view, little more is copied than it holds."""
         if captures and (stream := named_stream(None, None)):
             stream._refuse_if_capturing("DeviceArray.numpy()")
-        low, high = self._layout.span
-        raw = np.empty(high - low, np.uint8)
-        if raw.size:
-            args = (raw.ctypes.data, self.ptr + low, raw.size)
-            self._now(DriverCall("numpy", cu.cuMemcpyDtoHAsync, args, self._access(False)), device, False)
-        if self._layout.contiguous:
-            return raw.view(self.dtype).reshape(self.shape)
-        return np.ndarray(self.shape, self.dtype, raw, -low, self.strides).copy()
+        readback = Readback(self._access(False))
+        if self.size:
+            self._now(readback, False)
+        return readback.result()
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
         if copy is False:
@@ -150,8 +146,8 @@ class DeviceArray:
     def copy_from(self, source: Any, stream: Any = None) -> "DeviceArray":
         """Overwrite this contiguous array with a host or device array of the same shape.
 
-        On a stream (named, or enclosing) the copy is asynchronous, and a host source may be changed at once. With
-        none, it waits for all work on both arrays, and is complete on return.
+        On a stream (named, enclosing, or one that a framework is capturing) the copy is asynchronous, and a host source
+        may be changed at once. With none, it waits for all work on both arrays, and is complete on return.
         """
         self._require_writable("copy_from")
         on = named_stream(stream, self._buffer.device)
@@ -167,7 +163,9 @@ class DeviceArray:
         if isinstance(source, DeviceArray):
             self._write(self._copy(cu.cuMemcpyDtoDAsync, source.ptr, source._access(False)), on, source._buffer)
         elif on is None:
-            self._write(self._copy(cu.cuMemcpyHtoDAsync, source.ctypes.data), None)
+            if capturing_stream(self._buffer.device):
+                warn_left_out("a copy from the host", "Call copy_from before the replay")
+            self._upload(source)
         else:
             if on._capturing():
                 raise CaptureError("a graph would replay this copy's old host data; call copy_from before replay()")
@@ -192,6 +190,13 @@ class DeviceArray:
 
     # Export
 
+    def record_stream(self, stream: Any) -> None:
+        """Keep the memory from being reused until `stream` has done all that is on it when the array is dropped.
+
+        This is for work that we don't see, such as another library's. It orders nothing.
+        """
+        self._buffer.lend(as_stream(stream, self._buffer.device), written=False)
+
     def __dlpack_device__(self) -> tuple[int, int]:
         return dlpack.CUDA, self._layout.ordinal
 
@@ -201,7 +206,11 @@ class DeviceArray:
         if copy or (dl_device is not None and tuple(dl_device) != self.__dlpack_device__()):
             raise BufferError("a DeviceArray is exported where it lies, never copied; .numpy() copies it to the host")
         device = self._buffer.device
-        self._export(None if stream == -1 else as_stream(stream or 0, device), current_streams(device))
+        likely = current_streams(device)  # first, so that a framework's handle is known to be its own
+        consumer = None if stream == -1 else as_stream(stream or 0, device)
+        self._export(consumer, likely)
+        if consumer is not None and consumer is not private_stream(device, "import"):
+            self._buffer.lend(consumer, written=True)
         return dlpack.export(self.ptr, self._layout, self)
 
     @property
@@ -221,14 +230,14 @@ class DeviceArray:
 
     def _export(self, consumer: Stream | None, likely: list[Stream]) -> None:
         """Order the consumer after our writes, and the memory's release after the streams that will likely use it."""
-        with self._buffer.device, relaxed_capture_mode():
-            waiting = [] if consumer is None else [consumer] if consumer._owner else [consumer, *likely]
-            for stream in waiting:
-                if not stream._capturing():
-                    for event in self._buffer.tails(readers=False, apart_from=stream):
-                        stream._wait_event(event)
+        waiting = [] if consumer is None else [consumer] if consumer._owner else [consumer, *likely]
+        for stream in waiting:
+            if not stream._capturing():
+                for event in self._buffer.tails(readers=False, apart_from=stream):
+                    stream._wait_event(event)
+        self._buffer.exposure = max(self._buffer.exposure, Exposure.SIDE_STREAMS)
         for stream in likely:
-            self._buffer.note_write(stream)
+            self._buffer.lend(stream, written=True)
         cleanup.run()
 
     # Internals
@@ -254,24 +263,29 @@ class DeviceArray:
     def _copy(self, function: Any, source_ptr: int, *source: Access) -> DriverCall:
         return DriverCall("copy_from", function, (self.ptr, source_ptr, self.nbytes), self._access(True), *source)
 
+    def _upload(self, host: NDArray[Any]) -> None:
+        if self.size:
+            self._now(self._copy(cu.cuMemcpyHtoDAsync, host.ctypes.data), True)
+
     def _write(self, work: DriverCall, stream: Stream | None, source: Buffer | None = None) -> None:
         if not self.size:
             return
-        if stream is None:
+        device = self._buffer.device
+        if stream is None and not capturing_stream(device):
             for event in source.tails(readers=False) if source else ():
                 event.synchronize()
-            self._now(work, self._buffer.device, True)
+            self._now(work, True)
             return
         footprint = Footprint()
         footprint.add(self._buffer, True)
         if source:
             footprint.add(source, False)
-        submit(work, footprint, stream)
+        submit(work, footprint, footprint.stream(stream, device))
 
-    def _now(self, work: DriverCall, device: Device, writes: bool) -> None:
+    def _now(self, work: Work, writes: bool) -> None:
         """Wait for the work that conflicts with `work`, run it, and wait for it."""
-        stream = private_stream(device, "copy")
-        with device, relaxed_capture_mode():
+        stream = private_stream(self._buffer.device, "copy")
+        with stream._device:
             for event in self._buffer.tails(readers=writes):
                 event.synchronize()
             submit(work, Footprint(), stream)
@@ -320,5 +334,5 @@ def to_device(array: Any, dtype: Any = None, *, device: Any = None, stream: Any 
         on = as_stream(stream, None if device is None else gpu(device))
         return empty(host.shape, host.dtype, device=on._device).copy_from(host, on)
     result = empty(host.shape, host.dtype, device=device)
-    result._write(result._copy(cu.cuMemcpyHtoDAsync, host.ctypes.data), None)
+    result._upload(host)
     return result

@@ -9,12 +9,18 @@ from rtkernels.errors import CudaError
 from rtkernels.runtime import driver
 from rtkernels.runtime.driver import call, cu
 
+_RELAXED = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+
 _devices: dict[int, "Device"] = {}
 _lock = threading.Lock()
 
 
 class Device:
-    """One GPU. `with device:` makes its context current, and puts back any other that the thread had."""
+    """One GPU. Driver calls go inside `with device:`, which does two things for the block's length.
+
+    It makes the GPU's context current, and puts back any other that the thread had. And it puts the thread in the
+    relaxed capture mode: in the default one, a query or an allocation spoils torch's capture in any thread.
+    """
 
     def __init__(self, ordinal: int) -> None:
         count = call(cu.cuDeviceGetCount)
@@ -33,7 +39,7 @@ class Device:
         self.has_clusters = bool(self._attribute("CLUSTER_LAUNCH"))
         self.max_shared_bytes = self._attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
         self.context = call(cu.cuDevicePrimaryCtxRetain, self.handle)
-        self._pushed = _Stack()
+        self._entered = _Stack()
 
     def __str__(self) -> str:
         return f"cuda:{self.ordinal}"
@@ -46,12 +52,19 @@ class Device:
         if current != self.context:
             displaces = bool(int(current))
             call(cu.cuCtxPushCurrent if displaces else cu.cuCtxSetCurrent, self.context)
-        self._pushed.items.append(displaces)
+        self._entered.items.append((displaces, cu.cuThreadExchangeStreamCaptureMode(_RELAXED)[1]))
         return self
 
     def __exit__(self, kind: object, error: object, trace: object) -> None:
-        if self._pushed.items.pop():
+        displaced, mode = self._entered.items.pop()
+        if mode is not _RELAXED and mode is not None:  # None after a fault, which the block's own calls report
+            cu.cuThreadExchangeStreamCaptureMode(mode)
+        if displaced:
             call(cu.cuCtxPopCurrent)
+
+    def is_current(self) -> bool:
+        """If so, a call that no capture mode forbids can do without `with device:`."""
+        return bool(cu.cuCtxGetCurrent()[1] == self.context)
 
     def _attribute(self, name: str) -> int:
         attribute = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
@@ -60,7 +73,7 @@ class Device:
 
 class _Stack(threading.local):
     def __init__(self) -> None:
-        self.items: list[bool] = []
+        self.items: list[tuple[bool, Any]] = []
 
 
 def architecture(name: str) -> str:

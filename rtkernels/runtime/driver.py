@@ -1,25 +1,44 @@
-"""Starting the driver, and turning its statuses into errors."""
+"""Starting the driver, calling and polling it, and turning its statuses into errors. The runtime's lowest layer."""
 
 import contextlib
+import ctypes
 import functools
+import gc
+import operator
 import os
+import time
+from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from cuda.bindings import driver as cu
 
-from rtkernels.errors import CaptureError, CudaError, ForkError, NoDeviceError, OutOfMemoryError
-from rtkernels.runtime.observers import recent
+from rtkernels.errors import CaptureError, CudaError, ForkError, NoDeviceError, OutOfMemoryError, WaitTimeoutError
 
-__all__ = ["call", "cu", "error", "relaxed_capture_mode", "start"]
+__all__ = [
+    "call",
+    "cu",
+    "error",
+    "finished",
+    "poll",
+    "recent",
+    "record_unless_capturing",
+    "relaxed_capture_mode",
+    "start",
+]
 
 _FORKED = (
     "CUDA can't be used in a process that was forked after CUDA started. Start workers with spawn: "
     'multiprocessing.get_context("spawn")'
 )
 _FAULTS = ("ILLEGAL_", "MISALIGNED_", "LAUNCH_FAILED", "ASSERT", "INVALID_PC", "HARDWARE_STACK")
+_NOT_READY = cu.CUresult.CUDA_ERROR_NOT_READY
+_SPIN_SECONDS = 2e-3
 
 _started_in: int | None = None
+
+recent: deque[str] = deque(maxlen=8)
+"""The names of the last pieces of work, for the message of a fault."""
 
 
 def start() -> None:
@@ -49,6 +68,58 @@ def call(function: Callable[..., tuple[Any, ...]], *args: Any) -> Any:
     if result[0]:
         raise error(result[0], function.__name__)
     return result[1] if len(result) == 2 else result[1:] or None
+
+
+def finished(query: Callable[[Any], tuple[Any]], raw: Any) -> bool:
+    """`query` is cuStreamQuery or cuEventQuery."""
+    (status,) = query(raw)
+    if status is not _NOT_READY and status:
+        raise error(status, "waiting for the GPU")
+    return not status
+
+
+def poll(query: Callable[[Any], tuple[Any]], raw: Any, timeout: float | None) -> None:
+    """The driver's own waits can't be interrupted. So spin briefly, then sleep for a small share of the time so far."""
+    if timeout is not None and not timeout >= 0:
+        raise ValueError(f"timeout is {timeout}; it should be None or a number of seconds, 0 or more")
+    began = time.monotonic()
+    while not finished(query, raw):
+        waited = time.monotonic() - began
+        if timeout is not None and waited >= timeout:
+            raise WaitTimeoutError(f"the GPU was still busy after {timeout:g} s")
+        if waited > _SPIN_SECONDS:
+            time.sleep(min(waited / 64, 5e-3))
+
+
+def record_unless_capturing(event: int, stream: int) -> bool:
+    """Record `event`, unless a capture holds `stream` or takes it meanwhile. After False, leave the event alone.
+
+    A record spoils no capture, but the driver crashes if another thread ends the capture at that moment. Another
+    library takes no lock of ours, but between beginning a capture and ending it, it needs the GIL. So the check, the
+    record and a second check are made without letting go of the GIL, and with no Python code between them.
+    """
+    library, state, handle = _holding_the_gil(), ctypes.c_int(), ctypes.c_void_p(stream)
+    check = (
+        functools.partial(library.cuStreamIsCapturing, handle, ctypes.byref(state)),
+        functools.partial(bool, state),
+    )
+    steps = (*check, functools.partial(library.cuEventRecord, ctypes.c_void_p(event), handle), *check)
+    collecting = gc.isenabled()
+    try:
+        gc.disable()  # a finalizer would be Python code
+        failure = next(filter(None, map(operator.call, steps)), None)
+    finally:
+        if collecting:
+            gc.enable()
+    if failure is not None and failure is not True and "CAPTURE" not in cu.CUresult(failure).name:
+        raise error(cu.CUresult(failure), "cuEventRecord")
+    return failure is None
+
+
+@functools.cache
+def _holding_the_gil() -> Any:
+    """The driver. cuda.bindings releases the GIL in every call."""
+    return ctypes.PyDLL("libcuda.so.1")
 
 
 def error(status: Any, doing: str) -> CudaError:

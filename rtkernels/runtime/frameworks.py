@@ -2,19 +2,21 @@
 
 import functools
 import sys
+import types
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from rtkernels.runtime import dlpack
 from rtkernels.runtime.device import Device, get_device
-from rtkernels.runtime.driver import call, cu, relaxed_capture_mode
+from rtkernels.runtime.driver import call, cu
 from rtkernels.runtime.layout import Layout, as_dtype, element_strides, layout_of
-from rtkernels.runtime.stream import Event, Stream, foreign_stream, private_stream
+from rtkernels.runtime.stream import PER_THREAD_HANDLE, Stream, foreign_stream, keeps_its_handle, private_stream
 
 Reading = tuple[int, Layout | None, object]
 _HOST_DATA: Reading = (0, None, None)
+_MAYBE_AN_OFFSET = 1 << 32
 
 
 class Framework:
@@ -33,13 +35,17 @@ class Framework:
             if kind not in dlpack.ON_GPU:
                 return _HOST_DATA
             capsule = array.__dlpack__(stream=self.stream(get_device(ordinal)).handle)
-            return *dlpack.read(capsule, type(array).__module__.startswith("jax")), capsule
+            return _with_memory(*dlpack.read(capsule, type(array).__module__.startswith("jax")), capsule, array)
         interface = getattr(array, "__cuda_array_interface__", None)
-        return _HOST_DATA if interface is None else (*self._read_interface(interface), array)
+        return _HOST_DATA if interface is None else _with_memory(*self._read_interface(interface), array, array)
 
     def stream(self, device: Device) -> Stream:
         """The stream in whose order the framework's arrays are valid."""
         return private_stream(device, "import")
+
+    def side_streams(self, device: Device) -> list[Stream]:
+        """Those on which it may use an exported array after it has dropped it, without a word to us."""
+        return []
 
     def _read_interface(self, interface: dict[str, Any]) -> tuple[int, Layout]:
         if interface.get("mask") is not None:
@@ -52,9 +58,9 @@ class Framework:
                 device = get_device(int(call(cu.cuPointerGetAttribute, attribute, ptr)))
         if interface.get("stream") is not None:
             producer = foreign_stream(device, interface["stream"], None)
-            with device, relaxed_capture_mode():
-                if not producer._capturing():
-                    self.stream(device)._wait_event(Event()._record(producer))
+            producer._used()
+            if mark := producer._mark():
+                self.stream(device)._wait_event(mark)
         strides = element_strides(interface.get("strides"), dtype)
         return ptr, layout_of(tuple(interface["shape"]), strides, dtype, device.ordinal, bool(readonly))
 
@@ -63,26 +69,63 @@ class _Torch(Framework):
     has_current_stream = True
 
     def __init__(self) -> None:
-        torch = sys.modules["torch"]
+        self.torch = torch = sys.modules["torch"]
+        self.plain = {torch.Tensor, torch.nn.Parameter}
         self.last: Stream | None = None
+        self.own_handles = {0}
         self.current_handle = getattr(
             torch._C, "_cuda_getCurrentRawStream", lambda ordinal: torch.cuda.current_stream(ordinal).cuda_stream
         )
 
     def read(self, array: Any) -> Reading:
-        strides = None if array.is_contiguous() else array.stride()
-        return array.data_ptr(), self.layout(array.shape, strides, array.dtype, array.get_device()), array
+        if type(array) in self.plain and (ptr := array.data_ptr()) > _MAYBE_AN_OFFSET:
+            strides = None if array.is_contiguous() else array.stride()
+            return ptr, _torch_layout(array.shape, strides, array.dtype, array.get_device()), array
+        return self._read_unusual(array)
 
-    @staticmethod
-    @functools.lru_cache(maxsize=4096)
-    def layout(shape: Any, strides: tuple[int, ...] | None, dtype: Any, ordinal: int) -> Layout | None:
-        return None if ordinal < 0 else layout_of(tuple(shape), strides, as_dtype(dtype), ordinal)
+    def _read_unusual(self, array: Any) -> Reading:
+        """A mere wrapper, or a tensor whose storage was taken away, gives its offset from null as its address."""
+        collectives = sys.modules.get("torch.distributed._functional_collectives")
+        if collectives and isinstance(array, collectives.AsyncCollectiveTensor):
+            return self.read(array.trigger_wait())  # which makes the current stream wait for the collective
+        strides = None if array.is_contiguous() else array.stride()
+        layout = _torch_layout(array.shape, strides, array.dtype, array.get_device())
+        if layout is None:
+            return _HOST_DATA
+        try:
+            ptr = array.data_ptr()
+        except RuntimeError:  # as a fake tensor's does
+            ptr = 0
+        return _with_memory(0 if ptr == array.storage_offset() * layout.dtype.itemsize else ptr, layout, array, array)
 
     def stream(self, device: Device) -> Stream:
         handle, last = self.current_handle(device.ordinal), self.last
-        if last is None or last.handle != handle or last._device is not device:
-            last = self.last = foreign_stream(device, handle, self)  # torch never destroys its streams
-        return last
+        if last is not None and last.handle == handle and last._device is device:
+            return last
+        if handle not in self.own_handles and keeps_its_handle(self.torch.cuda.current_stream(device.ordinal)):
+            self.own_handles.add(handle)
+        stream = foreign_stream(device, handle, self if handle in self.own_handles else None)
+        if handle != PER_THREAD_HANDLE:
+            self.last = stream
+        return stream
+
+    @functools.cache  # noqa: B019  (there is one _Torch, for good)
+    def side_streams(self, device: Device) -> list[Stream]:
+        """`torch.cuda.Stream()` deals out a fixed ring of streams for each priority. Going round it twice shows that we
+        have seen them all, and leaves the next turn where it was."""
+        least, greatest = self.torch.cuda.Stream.priority_range()
+        handles: set[int] = set()
+        for priority in range(greatest, least + 1):
+            drawn: list[int] = []
+            while not drawn or len(drawn) < 2 * len(set(drawn)):
+                drawn.append(self.torch.cuda.Stream(device.ordinal, priority=priority).cuda_stream)
+            handles.update(drawn)
+        return [foreign_stream(device, handle, self) for handle in (0, *handles)]
+
+
+@functools.lru_cache(maxsize=4096)
+def _torch_layout(shape: Any, strides: tuple[int, ...] | None, dtype: Any, ordinal: int) -> Layout | None:
+    return None if ordinal < 0 else layout_of(tuple(shape), strides, as_dtype(dtype), ordinal)
 
 
 class _CuPy(Framework):
@@ -98,8 +141,8 @@ class _CuPy(Framework):
         return layout_of(shape, element_strides(strides, dtype), dtype, ordinal)
 
     def stream(self, device: Device) -> Stream:
-        current = sys.modules["cupy"].cuda.get_current_stream(device.ordinal)
-        return foreign_stream(device, current.ptr, current)
+        stream = sys.modules["cupy"].cuda.get_current_stream(device.ordinal)
+        return foreign_stream(device, stream.ptr, stream if not stream.ptr or keeps_its_handle(stream) else None)
 
 
 class _Host(Framework):
@@ -108,7 +151,21 @@ class _Host(Framework):
 
 
 GENERIC = Framework()
-_made = functools.cache(lambda kind: kind())
+_Kind = TypeVar("_Kind", bound=Framework)
+_made: dict[type, Any] = {}
+
+
+def _the(kind: type[_Kind]) -> _Kind:
+    made: _Kind = _made.get(kind) or _made.setdefault(kind, kind())
+    return made
+
+
+def _with_memory(ptr: int, layout: Layout | None, owner: object, array: Any) -> Reading:
+    if not ptr and layout is not None and layout.size:
+        kind = type(array).__name__
+        mend = "pass its .to_local() or .full_tensor()" if hasattr(array, "to_local") else "pass one that holds data"
+        raise TypeError(f"the {kind} of {layout} has no memory of its own (its address is null); {mend}")
+    return ptr, layout, owner
 
 
 def _framework_of(kind: type) -> Framework:
@@ -116,7 +173,7 @@ def _framework_of(kind: type) -> Framework:
         return _Host()
     for module, array_class, framework in (("torch", "Tensor", _Torch), ("cupy", "ndarray", _CuPy)):
         if issubclass(kind, getattr(sys.modules.get(module), array_class, ())):
-            made: Framework = _made(framework)
+            made: Framework = _the(framework)
             return made
     return GENERIC
 
@@ -124,9 +181,57 @@ def _framework_of(kind: type) -> Framework:
 framework_of: Callable[[type], Framework] = functools.lru_cache(maxsize=256)(_framework_of)
 
 
+_modules = sys.modules
+_NO_STREAM = types.SimpleNamespace(ptr=0)
+
+
+class _Current:
+    """The cheapest way to each framework's current stream, as every launch looks whether it is the default one.
+
+    Until a framework has started CUDA, these two methods stand in. Then each gives way to the framework's C function.
+    """
+
+    def __init__(self) -> None:
+        self.started: dict[Framework, None] = {}
+        self.torch_handle: Callable[[int], int] = self._before_torch
+        self.cupy_stream: Callable[[int], Any] = self._before_cupy
+
+    def _before_torch(self, ordinal: int) -> int:
+        # Asking any earlier would start CUDA on torch's default GPU.
+        if "torch.cuda" not in _modules or not getattr(_modules["torch.cuda"], "_initialized", False):
+            return 0
+        self.started[_the(_Torch)] = None
+        self.torch_handle = _the(_Torch).current_handle
+        return self.torch_handle(ordinal)
+
+    def _before_cupy(self, ordinal: int) -> Any:
+        if "cupy" not in _modules or not hasattr(getattr(_modules["cupy"], "cuda", None), "get_current_stream"):
+            return _NO_STREAM
+        self.started[_the(_CuPy)] = None
+        self.cupy_stream = _modules["cupy"].cuda.get_current_stream
+        return self.cupy_stream(ordinal)
+
+
+current = _Current()
+
+
 def current_streams(device: Device) -> list[Stream]:
     """The current stream of each framework that has started CUDA."""
-    torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
-    kinds = [torch.Tensor] if torch and torch.cuda.is_initialized() else []
-    kinds += [cupy.ndarray] if cupy else []
-    return [framework_of(kind).stream(device) for kind in kinds]
+    current.torch_handle(device.ordinal)
+    current.cupy_stream(device.ordinal)
+    return [framework.stream(device) for framework in list(current.started)]
+
+
+def capturing_stream(device: Device) -> Stream | None:
+    """A framework's current stream that is being captured, as inside `torch.cuda.graph`. The default one never is."""
+    if current.torch_handle(device.ordinal) and (stream := _the(_Torch).stream(device))._capturing():
+        return stream
+    if current.cupy_stream(device.ordinal).ptr and (stream := _the(_CuPy).stream(device))._capturing():
+        return stream
+    return None
+
+
+def side_streams(device: Device) -> list[Stream]:
+    """Every stream of torch's own."""
+    current.torch_handle(device.ordinal)
+    return [stream for framework in list(current.started) for stream in framework.side_streams(device)]

@@ -1,22 +1,26 @@
 """Capturing work into a CUDA graph, and replaying it."""
 
 import contextlib
-from collections.abc import Iterator
+import functools
+import weakref
+from collections.abc import Callable
 from typing import Any
 
-from rtkernels.errors import CaptureError
+from rtkernels.errors import CaptureError, CudaError
 from rtkernels.runtime import cleanup, driver
-from rtkernels.runtime.driver import call, cu, relaxed_capture_mode
-from rtkernels.runtime.stream import Stream, named_stream
+from rtkernels.runtime.driver import call, cu
+from rtkernels.runtime.stream import PER_THREAD_HANDLE, CapturedStreams, Stream, enclosing, named_stream
 from rtkernels.runtime.submit import Replay, captures, submit
+from rtkernels.runtime.uncaptured import Lookout
 
 
 class Graph:
     """What `capture` gives. It keeps alive every array that our captured work uses."""
 
+    _raw: Any = None
+
     def __init__(self, stream: Stream, chosen: bool) -> None:
         self._stream, self._chosen = stream, chosen
-        self._raw: Any = None
         self._work = Replay()
 
     def replay(self, stream: Any = None) -> None:
@@ -26,52 +30,111 @@ class Graph:
         """
         if not self._work.args:
             raise CaptureError("the graph can't be replayed: its capture failed, or hasn't ended yet")
-        footprint, device = self._work.footprint, self._stream._device
-        on = named_stream(stream, device) or self._stream if self._chosen else footprint.stream(stream, device)
-        submit(self._work, footprint, on)
+        if stream is None and self._chosen and not enclosing.streams:
+            stream = PER_THREAD_HANDLE if self._stream.handle == PER_THREAD_HANDLE else self._stream
+        footprint = self._work.footprint
+        submit(self._work, footprint, footprint.stream(stream, self._stream._device))
 
     def _instantiate(self) -> None:
         self._work.footprint.drop_repeats()
-        with relaxed_capture_mode():
+        with self._stream._device:
             self._work.args = (call(cu.cuGraphInstantiate, self._raw, 0),)
 
     @cleanup.finalizer
     def __del__(self) -> None:
-        if self._work.args:
-            cleanup.defer_call(self._stream._device, cu.cuGraphExecDestroy, *self._work.args)
         if self._raw is not None:
+            if self._work.args:
+                cleanup.defer_call(self._stream._device, cu.cuGraphExecDestroy, *self._work.args)
             cleanup.defer_call(self._stream._device, cu.cuGraphDestroy, self._raw)
 
 
-@contextlib.contextmanager
-def capture(stream: Any = None) -> Iterator[Graph]:
-    """Record the block's work instead of running it. With no stream named or enclosing, a new one is made.
+def capture(stream: Any = None) -> "_Capture":
+    """`with capture() as graph:` records the block's work instead of running it.
 
-    Other streams join with `side.wait(stream)`, and must come back with `stream.wait(side)` before the block ends.
+    With no stream named or enclosing, a new one is made. Other streams join with `side.wait(stream)`, and must come
+    back with `stream.wait(side)` before the block ends. However the block is left, the streams are usable afterwards.
     """
-    chosen = named_stream(stream, None)
-    on = chosen or Stream()
-    if on.handle == 0:
-        raise ValueError("stream is CUDA's default stream, which can't be captured; pass a Stream()")
-    graph = Graph(on, chosen is not None)
-    with on._device:
-        if on._capturing():
-            raise CaptureError("the stream is being captured already, and captures don't nest")
-        # Relaxed, so that neither a first compile nor anyone's finalizer invalidates the capture.
-        call(cu.cuStreamBeginCapture, on._raw, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
-        capture_id = on._capture_id() or 0
-    captures[capture_id] = graph._work
-    try:
-        with on:
-            yield graph
-    finally:
-        del captures[capture_id]
-        with on._device:
-            status, raw = cu.cuStreamEndCapture(on._raw)
-        graph._raw = None if status else raw
-    if status == cu.CUresult.CUDA_ERROR_STREAM_CAPTURE_UNJOINED:
-        raise CaptureError("a stream joined the capture and didn't come back; end with stream.wait(side)", status.name)
-    if status:
-        raise driver.error(status, "the capture")
-    with on._device:
+    return _Capture(stream)
+
+
+class _SureExit:
+    """Makes `__exit__` proof against Ctrl-C, which can strike before its first line, where no `try` reaches.
+
+    A `with` statement looks `__exit__` up before it enters, and lets go of it when it ends, however it ends. So it gets
+    a callable that nothing else refers to, and that callable's death closes whatever is still open.
+    """
+
+    def __init__(self, method: Callable[..., None]) -> None:
+        self._method = method
+
+    def __get__(self, block: "_Capture | None", kind: type) -> Callable[..., None]:
+        if block is None:
+            return self._method
+        bound = functools.partial(self._method, block)
+        if block._graph is None:
+            block._statement = weakref.ref(bound, block._abandon)
+        return bound
+
+
+class _Capture:
+    def __init__(self, stream: Any) -> None:
+        self._named = stream
+        self._statement: object = None
+        self._graph: Graph | None = None
+        """Set from just before the capture begins until it has ended."""
+
+    def __enter__(self) -> Graph:
+        chosen = named_stream(self._named, None)
+        on = chosen or Stream()
+        if on.handle == 0:
+            raise ValueError("stream is CUDA's default stream, which can't be captured; pass a Stream()")
+        graph = Graph(on, chosen is not None)
+        self._streams, self._lookout, self._depth = CapturedStreams(), Lookout(on._device), len(enclosing.streams)
+        self._id = 0
+        try:
+            with cleanup.lock, on._device:
+                if on._capturing():
+                    raise CaptureError("the stream is being captured already, and captures don't nest")
+                self._graph = graph
+                self._streams.add(on)
+                # Relaxed, so that neither a first compile nor anyone's finalizer invalidates the capture.
+                call(cu.cuStreamBeginCapture, on._raw, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
+            self._id = on._capture_id() or 0
+            captures[self._id] = graph._work
+            enclosing.streams.append(on)
+            self._lookout.start()
+        except BaseException:
+            self._close()
+            raise
+        return graph
+
+    @_SureExit
+    def __exit__(self, kind: object, error: object, trace: object) -> None:
+        graph, status = self._graph, self._close()
+        if graph is None or kind is not None:
+            return
+        if status == cu.CUresult.CUDA_ERROR_STREAM_CAPTURE_UNJOINED:
+            message = "a stream joined the capture and didn't come back; end with stream.wait(side)"
+            raise CaptureError(message, status.name)
+        if status:
+            raise driver.error(status, "the capture")
         graph._instantiate()
+
+    def _abandon(self, statement: object) -> None:
+        with contextlib.suppress(CudaError):  # a fault, which `__exit__` has just raised
+            self._close()
+
+    def _close(self) -> Any:
+        """Undoes as much of `__enter__` as was done, and returns the driver's status. If interrupted, call it again."""
+        status = cu.CUresult.CUDA_ERROR_ILLEGAL_STATE  # unless the stream is still being captured
+        if graph := self._graph:
+            self._lookout.stop()
+            del enclosing.streams[self._depth :]
+            captures.pop(self._id, None)
+            with cleanup.lock, graph._stream._device:
+                if graph._stream._capturing():
+                    status, raw = cu.cuStreamEndCapture(graph._stream._raw)
+                    graph._raw = None if status else raw
+                self._streams.close()
+        self._graph = self._statement = None
+        return status

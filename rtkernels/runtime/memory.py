@@ -1,24 +1,27 @@
 """Stream-ordered device memory, and pinned host memory for staging."""
 
+import contextlib
 import ctypes
 import functools
-from collections.abc import Iterable
+import threading
+import time
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from rtkernels.errors import CaptureError, OutOfMemoryError
+from rtkernels.errors import CaptureError
 from rtkernels.runtime import cleanup
-from rtkernels.runtime.device import Device
-from rtkernels.runtime.driver import call, cu, relaxed_capture_mode
-from rtkernels.runtime.frameworks import Framework
+from rtkernels.runtime.device import Device, gpu
+from rtkernels.runtime.driver import call, cu
+from rtkernels.runtime.frameworks import Framework, capturing_stream
 from rtkernels.runtime.observers import observers
+from rtkernels.runtime.pool import Block, Exposure, pool_of, pools
 from rtkernels.runtime.stream import Event, Stream, private_stream
 
-_POOL_KEEPS_BYTES = 256 << 20
 _PINNED_KEEPS_BYTES = 64 << 20
 _MAX_TRACKED_STREAMS = 16
+_CAPTURE_PATIENCE_SECONDS = 10
 
 
 class Buffer:
@@ -31,10 +34,12 @@ class Buffer:
     __slots__ = (
         "__weakref__",
         "device",
+        "exposure",
         "framework",
         "guard",
         "last_reader",
         "last_writer",
+        "lent_to",
         "nbytes",
         "owner",
         "ptr",
@@ -47,49 +52,87 @@ class Buffer:
         self.stream_owner = framework if framework and framework.has_current_stream else None
         """Whose current stream a call on this buffer defaults to. A result takes it over from the arguments."""
         self.nbytes = self.guard = 0
-        """Of memory that we allocated: its size, and that of the guard band on each side."""
+        """Its size, and that of the guard band on each side."""
+        self.exposure = Exposure.NONE
         self.streams: dict[Stream, bool] = {}
         """True for those that wrote."""
+        self.lent_to: tuple[Stream, ...] = ()
+        """Those whose later work counts too, so that they are never forgotten."""
         self.last_reader: Stream | None = None
         self.last_writer: Stream | None = None
 
     def note_read(self, stream: Stream) -> None:
-        self._forget_idle_streams()
+        if len(self.streams) >= _MAX_TRACKED_STREAMS:
+            self._forget_old_streams()
+        self.last_reader = stream  # first: if another thread forgets the stream in between, it clears this
         self.streams.setdefault(stream, False)
-        self.last_reader = stream
 
     def note_write(self, stream: Stream) -> None:
-        self._forget_idle_streams()
-        self.streams[stream] = True
+        if len(self.streams) >= _MAX_TRACKED_STREAMS:
+            self._forget_old_streams()
         self.last_writer = stream
+        self.streams[stream] = True
+
+    def lend(self, stream: Stream, written: bool) -> None:
+        """For work that we won't see, from now until the buffer is dropped."""
+        if stream not in self.lent_to:
+            if stream._last_use is None and len(self.lent_to) < _MAX_TRACKED_STREAMS // 2:
+                self.lent_to += (stream,)
+            else:
+                self.exposure = Exposure.ANY_STREAM
+        (self.note_write if written else self.note_read)(stream)
 
     def tails(self, *, readers: bool, apart_from: Stream | None = None) -> list[Event]:
         """Events that follow every write so far, and every read too if asked."""
-        streams = [s for s, wrote in list(self.streams.items()) if (wrote or readers) and s is not apart_from]
-        events = _tails(streams)
-        if events is None:
-            raise CaptureError("the array was used on a stream that is now being captured; do this outside the capture")
-        return events
+        with cleanup.lock:
+            streams = [s for s, wrote in list(self.streams.items()) if (wrote or readers) and s is not apart_from]
+        return [_mark_after_capture(stream) for stream in streams]
 
-    def _forget_idle_streams(self) -> None:
-        if len(self.streams) >= _MAX_TRACKED_STREAMS and not observers:  # to them, waits would go missing
-            self.last_reader = self.last_writer = None
-            with relaxed_capture_mode():
-                for stream in list(self.streams):
-                    if stream._idle():
-                        self.streams.pop(stream, None)
+    def _forget_old_streams(self) -> None:
+        """So that an array which outlives many streams doesn't keep them all. A stream first gives way to a stand-in,
+        and that is forgotten at a later call, once its work has ended."""
+        if observers:  # to them, waits would go missing
+            return
+        with cleanup.lock:
+            for stream in list(self.streams):
+                if stream in self.lent_to:
+                    continue
+                # Another thread may be submitting there. Either the mark follows its work, or it notes its stream anew.
+                wrote = self.streams.pop(stream, False)
+                self.last_reader = self.last_writer = None
+                stream._era = object()
+                if stream._last_use is None:
+                    stream = stream._stand_in()
+                elif stream._last_use._done():
+                    continue
+                if wrote:
+                    self.streams[stream] = True
+                else:
+                    self.streams.setdefault(stream, False)
 
     @cleanup.finalizer
     def __del__(self) -> None:
-        if self.owner is not None:
-            cleanup.defer(self.device, _Return(self.owner, list(self.streams)))
-        elif self.ptr:
-            cleanup.defer(
-                self.device,
-                functools.partial(
-                    _free, self.device, self.ptr - self.guard, self.nbytes + self.guard, list(self.streams)
-                ),
-            )
+        if self.ptr and (self.owner is None or self.last_reader or self.last_writer or self.exposure):
+            ptr, nbytes = self.ptr - self.guard, self.nbytes + 2 * self.guard
+            pool_of(self.device).drop(Block(ptr, nbytes, list(self.streams), self.exposure, self.owner))
+
+
+def _mark_after_capture(stream: Stream) -> Event:
+    """Another library's capture hides the end of a stream's work. If it is another thread's, it will soon be over."""
+    deadline = time.monotonic() + _CAPTURE_PATIENCE_SECONDS
+    while (mark := stream._mark()) is None:
+        if capturing_stream(stream._device) or threading.active_count() == 1 or time.monotonic() > deadline:
+            raise CaptureError("the array was used on a stream that is now being captured; do this outside the capture")
+        time.sleep(1e-3)
+    return mark
+
+
+def borrow(device: Device, ptr: int, nbytes: int, owner: object, framework: Framework) -> Buffer:
+    """Another library's array, as the work so far on that library's stream leaves it."""
+    buffer, stream = Buffer(device, ptr, owner, framework), framework.stream(device)
+    stream._used()
+    buffer.nbytes, buffer.streams[stream] = nbytes, True
+    return buffer
 
 
 def allocate(device: Device, nbytes: int, stream: Stream | None = None, observed: bool = True) -> Buffer:
@@ -99,78 +142,30 @@ def allocate(device: Device, nbytes: int, stream: Stream | None = None, observed
         return Buffer(device, 0)
     where = stream or private_stream(device, "idle")
     guard = max(observer.guard_bytes for observer in observers) if observers and observed else 0
-    with device, relaxed_capture_mode():
-        try:
-            ptr = call(cu.cuMemAllocFromPoolAsync, nbytes + 2 * guard, pool(device), where._raw)
-        except OutOfMemoryError:
-            free, total = call(cu.cuMemGetInfo)
-            raise OutOfMemoryError(
-                f"{device} is out of memory: {nbytes:,} bytes were asked for, and {free:,} of {total:,} are free",
-                "CUDA_ERROR_OUT_OF_MEMORY",
-            ) from None
-        buffer = Buffer(device, int(ptr) + guard)
+    with device:
+        buffer = Buffer(device, pool_of(device).allocate(nbytes + 2 * guard, where) + guard)
         buffer.nbytes, buffer.guard = nbytes, guard
         for observer in observers if observed else ():
             observer.allocated(buffer, where)
         if stream is None:
             call(cu.cuStreamSynchronize, where._raw)  # no user's work runs there, so this never waits for any
     if stream is not None:
-        if stream._last_use is not None:
-            stream._last_use._record(stream)
+        stream._used()
         buffer.note_write(stream)
     return buffer
 
 
-@functools.cache
-def pool(device: Device) -> Any:
-    """A pool of our own, so that its settings change nobody else's."""
-    properties = cu.CUmemPoolProps()
-    properties.allocType = cu.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
-    properties.location.type = cu.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
-    properties.location.id = device.ordinal
-    handle, attribute = call(cu.cuMemPoolCreate, properties), cu.CUmemPool_attribute
-    call(
-        cu.cuMemPoolSetAttribute, handle, attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, cu.cuuint64_t(_POOL_KEEPS_BYTES)
-    )
-    # Otherwise the driver may make one stream wait for another, only to reuse a block.
-    call(cu.cuMemPoolSetAttribute, handle, attribute.CU_MEMPOOL_ATTR_REUSE_ALLOW_INTERNAL_DEPENDENCIES, 0)
-    return handle
+def release_memory(device: Any = None) -> None:
+    """Give the driver back all GPU and pinned memory that no live array needs: on `device`, or on every GPU.
 
-
-def _tails(streams: Iterable[Stream]) -> list[Event] | None:
-    events = [stream._tail() for stream in streams]
-    return None if None in events else [event for event in events if event]
-
-
-def _free(device: Device, ptr: int, nbytes: int, streams: list[Stream]) -> bool:
-    if len(streams) == 1 and streams[0]._last_use is None:
-        where = streams[0]
-        if where._capturing():
-            return False
-    else:
-        events = _tails(streams)
-        if events is None:
-            return False
-        where = private_stream(device, "free")
-        for event in events:
-            where._wait_event(event)
-    call(cu.cuMemFreeAsync, ptr, where._raw)
-    for observer in observers:
-        observer.freed(ptr, nbytes, streams)
-    return True
-
-
-class _Return:
-    """Holds another library's array until our work on it has ended."""
-
-    def __init__(self, owner: object, streams: list[Stream]) -> None:
-        self.owner, self.streams = owner, streams
-        self.events: list[Event] | None = None
-
-    def __call__(self) -> bool:
-        if self.events is None:
-            self.events = _tails(self.streams)
-        return self.events is not None and all(event._done() for event in self.events)
+    It first waits for the work that still uses dropped arrays. Without this call, up to 256 MiB a GPU is kept.
+    """
+    for where in list(pools) if device is None else [gpu(device)]:
+        pool_of(where).release()
+        for blocks in list(_spare_pinned(where).values()):
+            with contextlib.suppress(IndexError), where:  # until the list is empty, whichever thread took the last
+                while True:
+                    call(cu.cuMemFreeHost, blocks.pop())
 
 
 class Pinned:
@@ -183,7 +178,7 @@ class Pinned:
             ptr = spare[size].pop()
         except (KeyError, IndexError):
             cleanup.run()
-            with device, relaxed_capture_mode():
+            with device:
                 ptr = int(call(cu.cuMemHostAlloc, size, cu.CU_MEMHOSTALLOC_DEVICEMAP | cu.CU_MEMHOSTALLOC_PORTABLE))
         self.device, self.size, self.ptr = device, size, ptr
         self.bytes: NDArray[np.uint8] = np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(ptr))

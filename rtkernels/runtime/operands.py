@@ -15,10 +15,13 @@ class Operands(Footprint):
     __slots__ = ("layouts", "pointers")
 
     def __init__(self, arrays: Iterable[Any], written: Iterable[bool]) -> None:
-        self.reads, self.writes, self.borrowed, self.frameworks, self.stream_owner = [], [], [], [], None
-        self.pointers: list[int] = []
-        self.layouts: list[Layout | None] = []
-        """None for host data, and for None."""
+        self.reads, self.writes, self.frameworks = [], [], []
+        self.stream_owner = self.noted = None
+        borrowed = self.borrowed = []
+        pointers: list[int] = []
+        layouts: list[Layout | None] = []
+        self.pointers, self.layouts = pointers, layouts
+        """A layout is None for host data, and for None."""
         layout: Layout | None
         last_kind = last_buffer = None
         for array, writes in zip(arrays, written):  # noqa: B905  (`written` may be longer)
@@ -26,18 +29,24 @@ class Operands(Footprint):
             if kind is DeviceArray:
                 pointer, layout, buffer = array.ptr, array._layout, array._buffer
                 if buffer is not last_buffer:  # a result's fields share one
-                    self.add(buffer, writes)
+                    if buffer.framework is None:
+                        (self.writes if writes else self.reads).append(buffer)
+                        self.stream_owner = self.stream_owner or buffer.stream_owner
+                    else:
+                        self.add(buffer, writes)
                     last_buffer = buffer if writes else None
             elif kind is int:
                 pointer, layout = array, CONSTANT
+            elif array is None:
+                pointer, layout = 0, None
             else:
                 if kind is not last_kind:
                     last_kind, framework = kind, framework_of(kind)
                 pointer, layout, owner = framework.read(array)
                 if layout is not None:
-                    self.borrowed.append(owner)
+                    borrowed.append(owner)
                     if framework not in self.frameworks:
                         self.frameworks.append(framework)
                         self.stream_owner = framework if framework.has_current_stream else self.stream_owner
-            self.pointers.append(pointer)
-            self.layouts.append(layout)
+            pointers.append(pointer)
+            layouts.append(layout)

@@ -1,44 +1,51 @@
-"""Streams and events, ours and other libraries'."""
+"""Streams and events, ours and other libraries'.
 
-import functools
+A stream that the caller didn't name may be another thread's, which can begin to capture it at any moment. The only
+thing ever done to such a stream is `Stream._mark`.
+"""
+
 import threading
-import time
 import weakref
 from collections import deque
-from collections.abc import Callable
 from typing import Any
 
-from rtkernels.errors import CaptureError, WaitTimeoutError
+from rtkernels.errors import CaptureError
 from rtkernels.runtime import cleanup, driver
 from rtkernels.runtime.device import Device, gpu
 from rtkernels.runtime.driver import call, cu
 from rtkernels.runtime.observers import observers
 
-_NOT_READY = cu.CUresult.CUDA_ERROR_NOT_READY
 _LEGACY_HANDLE = 1
-_SPIN_SECONDS = 2e-3
+PER_THREAD_HANDLE = 2
+"""It names a different stream in each thread."""
 _MAX_FOREIGN_STREAMS = 256
+_IMPLICIT = cu.CUresult.CUDA_ERROR_STREAM_CAPTURE_IMPLICIT
 
 _ours: "weakref.WeakValueDictionary[int, Stream]" = weakref.WeakValueDictionary()
 _foreign: dict[tuple[Device, int], "Stream"] = {}
+default_streams: dict[Device, "Stream"] = {}
+_private: dict[tuple[Device, str], "Stream"] = {}
 
 
-class _Enclosing(threading.local):
+class _ThisThread(threading.local):
     def __init__(self) -> None:
         self.streams: list[Stream] = []
+        """Of its open `with Stream()` and capture blocks."""
+        self.per_thread: dict[Device, Stream] = {}
 
 
-enclosing = _Enclosing()
-"""This thread's open `with Stream()` and capture blocks."""
+enclosing = _ThisThread()
 
 
 class Event:
     """A point in a stream's work. `timing=True` allows `elapsed_ms`, and makes recording a little slower."""
 
+    _raw: Any = None
+    _device: Device | None = None
+    _capture: "CapturedStreams | None" = None
+
     def __init__(self, *, timing: bool = False) -> None:
         self._timing = timing
-        self._raw: Any = None
-        self._device: Device | None = None
 
     def record(self, stream: Any = None) -> "Event":
         cleanup.run()
@@ -60,14 +67,20 @@ class Event:
             raise ValueError("both events should be made with Event(timing=True), and recorded")
         self.synchronize()
         later.synchronize()
-        return float(call(cu.cuEventElapsedTime, self._raw, later._raw))
+        assert self._device is not None
+        with self._device:
+            return float(call(cu.cuEventElapsedTime, self._raw, later._raw))
 
     def _done(self) -> bool:
-        return self._raw is None or _finished(cu.cuEventQuery, self._raw)
+        if self._device is None or self._raw is None:
+            return True
+        with self._device:
+            return driver.finished(cu.cuEventQuery, self._raw)
 
     def _poll(self, timeout: float | None = None) -> None:
-        if self._raw is not None:
-            _poll(cu.cuEventQuery, self._raw, timeout)
+        if self._device is not None and self._raw is not None:
+            with self._device:
+                driver.poll(cu.cuEventQuery, self._raw, timeout)
 
     def _record(self, stream: "Stream") -> "Event":
         with stream._device as device:
@@ -77,6 +90,7 @@ class Event:
             elif self._device is not device:
                 raise ValueError(f"the event belongs to {self._device}, and the stream to {device}")
             call(cu.cuEventRecord, self._raw, stream._raw)
+        self._capture = stream._capture
         for observer in observers:
             observer.recorded(self, stream)
         return self
@@ -109,15 +123,16 @@ class Stream:
     _raw: Any
     _owned = False
     _owner: object = None
-    _last_use: Event | None = None
+    _last_use: Event | None
     """Kept only for a bare handle, which its owner may destroy: we never touch one after the call that gave it."""
+    _capture: "CapturedStreams | None" = None
+    """Ours. Of another library's capture, only the driver knows."""
 
     def __init__(self, device: Any = None, *, priority: int = 0) -> None:
         cleanup.run()
-        with gpu(device) as self._device:
-            self._raw = call(cu.cuStreamCreateWithPriority, cu.CUstream_flags.CU_STREAM_NON_BLOCKING, priority)
-        self.handle = int(self._raw)
-        self._owned = True
+        with gpu(device) as where:
+            raw = call(cu.cuStreamCreateWithPriority, cu.CUstream_flags.CU_STREAM_NON_BLOCKING, priority)
+        self._wrap(where, raw)._owned = True
         _ours[self.handle] = self
 
     @property
@@ -173,25 +188,33 @@ class Stream:
         self._last_use = _LastUse()._record(self)
         return call(cu.cuStreamDestroy, self._raw) is None
 
-    @functools.cached_property
-    def _notes(self) -> dict[object, Any]:
-        """What observers keep about this stream. A weak dictionary would lose it before finalizers have run."""
-        return {}
+    def _wrap(self, device: Device, raw: Any) -> "Stream":
+        self._device, self._raw, self.handle, self._last_use = device, raw, int(raw), None
+        self._notes: dict[object, Any] = {}
+        """What the pool and observers keep about it. A weak dictionary would lose that before finalizers have run."""
+        self._era = object()
+        """Replaced whenever a buffer forgets this stream, so that work which is submitted again tells it anew."""
+        return self
 
     def _capture_id(self) -> int | None:
         """None unless a capture holds this stream. The default stream counts as held while a blocking one is."""
+        if not self._capturing():
+            return None
         with self._device:
             status, state, capture_id, *_ = cu.cuStreamGetCaptureInfo(self._raw)
-        if status == cu.CUresult.CUDA_ERROR_STREAM_CAPTURE_IMPLICIT:
+        if status == _IMPLICIT:
             return -1
         if status:
             raise driver.error(status, "cuStreamGetCaptureInfo")
         return int(capture_id) if state else None
 
     def _capturing(self) -> bool:
-        with self._device:
+        if self._device.is_current():
             status, state = cu.cuStreamIsCapturing(self._raw)
-        if status and status != cu.CUresult.CUDA_ERROR_STREAM_CAPTURE_IMPLICIT:
+        else:
+            with self._device:
+                status, state = cu.cuStreamIsCapturing(self._raw)
+        if status and status != _IMPLICIT:
             raise driver.error(status, "cuStreamIsCapturing")
         return bool(status or state)
 
@@ -201,7 +224,7 @@ class Stream:
 
     def _done(self) -> bool:
         with self._device:
-            return _finished(cu.cuStreamQuery, self._raw)
+            return driver.finished(cu.cuStreamQuery, self._raw)
 
     def _drain(self, timeout: float | None = None) -> None:
         self._poll(timeout)
@@ -210,25 +233,76 @@ class Stream:
 
     def _poll(self, timeout: float | None = None) -> None:
         with self._device:
-            _poll(cu.cuStreamQuery, self._raw, timeout)
+            driver.poll(cu.cuStreamQuery, self._raw, timeout)
 
     def _wait_event(self, event: Event) -> None:
+        if event._capture is not None and self._capture is None and self.handle:
+            event._capture.add(self)
         if event._raw is not None:
             with self._device:
                 call(cu.cuStreamWaitEvent, self._raw, event._raw, 0)
         for observer in observers:
             observer.waited(self, event)
 
-    def _idle(self) -> bool:
-        if self._last_use is not None:
-            return self._last_use._done()
-        return not self._capturing() and self._done()
+    def _used(self) -> None:
+        """The caller's work, or that of the stream's owner, was just put on it."""
+        if self._last_use is not None and not self._capturing():
+            self._last_use._record(self)
 
-    def _tail(self) -> Event | None:
-        """An event that follows all the work that we put on this stream; None while a capture hides that point."""
-        if self._last_use is not None:
-            return self._last_use
-        return None if self._capturing() else Event()._record(self)
+    def _mark(self) -> Event | None:
+        """An event that follows the stream's work so far; None while another library's capture hides that point.
+
+        Any thread may ask. Our captures begin and end under the lock, and leave a mark. Against other libraries', the
+        check and the record are one step.
+        """
+        with cleanup.lock:
+            if self._last_use is not None:
+                if enclosing.per_thread.get(self._device) is self:
+                    self._used()
+                return self._last_use
+            if self._capture is not None:
+                return self._capture.marks[self]
+            if self._capturing():
+                return None
+            event = Event()
+            with self._device as device:
+                raw = call(cu.cuEventCreate, cu.CUevent_flags.CU_EVENT_DISABLE_TIMING)
+                if not driver.record_unless_capturing(int(raw), self.handle):
+                    return None  # the capture may own the event now, so it isn't even destroyed
+            event._raw, event._device = raw, device
+            for observer in observers:
+                observer.recorded(event, self)
+            return event
+
+    def _stand_in(self) -> "Stream":
+        """A stream that stands for the work so far, and keeps this one alive no longer. Itself, if there is no mark."""
+        if (mark := self._mark()) is None:
+            return self
+        stand_in = Stream.__new__(Stream)._wrap(self._device, self._raw)
+        stand_in._last_use = mark
+        return stand_in
+
+
+class CapturedStreams:
+    """The streams that a capture of ours holds. Each has a mark from just before it joined, for other threads' use."""
+
+    def __init__(self) -> None:
+        self.marks: dict[Stream, Event | None] = {}
+        self._open = True
+
+    def add(self, stream: Stream) -> None:
+        with cleanup.lock:
+            if self._open:
+                self.marks[stream] = stream._mark()
+                stream._capture = self
+
+    def close(self) -> None:
+        with cleanup.lock:
+            self._open = False
+            for stream in self.marks:
+                if stream._capture is self:
+                    stream._capture = None
+            self.marks.clear()
 
 
 def as_stream(stream: Any, device: Device | None) -> Stream:
@@ -248,24 +322,39 @@ def as_stream(stream: Any, device: Device | None) -> Stream:
     else:
         raise TypeError(f"stream is {stream!r}; it should be a Stream, a torch or CuPy stream, or a raw handle")
     home = device or gpu(None) if ordinal is None else gpu(f"cuda:{ordinal}")
-    return as_stream(foreign_stream(home, handle, stream), device)
+    return as_stream(foreign_stream(home, handle, stream if keeps_its_handle(stream) else None), device)
+
+
+def keeps_its_handle(stream: Any) -> bool:
+    """torch never destroys its streams, and CuPy's last as long as their objects. Their wrappers of other libraries'
+    streams promise nothing, and neither does an object that can be closed."""
+    if hasattr(stream, "stream_id"):  # for torch's ExternalStream, that is the handle
+        return bool(stream.stream_id != stream.cuda_stream) if hasattr(stream, "cuda_stream") else False
+    return type(stream).__name__ != "ExternalStream" and not hasattr(stream, "close")
 
 
 def foreign_stream(device: Device, handle: int, owner: object) -> Stream:
     """Wrap another library's stream. `owner` keeps it alive; with None, it is only good during this call."""
     if ours := _ours.get(handle):  # as through torch.cuda.ExternalStream
         return ours
+    if handle == PER_THREAD_HANDLE:  # no other thread can reach it, so to them it is as a bare handle
+        mine = enclosing.per_thread
+        return mine.get(device) or mine.setdefault(device, _wrapped(device, handle, None))
     if handle == _LEGACY_HANDLE:
         handle = 0
     stream = _foreign.get((device, handle))
     if stream is None or (stream._last_use is not None and owner is not None):
-        stream = Stream.__new__(Stream)
-        stream.handle, stream._raw, stream._device, stream._owner = handle, cu.CUstream(handle), device, owner
-        if owner is None and handle != 0:
-            stream._last_use = _LastUse()._record(private_stream(device, "idle"))
         if len(_foreign) >= _MAX_FOREIGN_STREAMS:
             _foreign.clear()
-        _foreign[device, handle] = stream
+        stream = _foreign[device, handle] = _wrapped(device, handle, owner)
+    return stream
+
+
+def _wrapped(device: Device, handle: int, owner: object) -> Stream:
+    stream = Stream.__new__(Stream)._wrap(device, cu.CUstream(handle))
+    stream._owner = owner
+    if owner is None and handle != 0:
+        stream._last_use = _LastUse()._record(private_stream(device, "idle"))
     return stream
 
 
@@ -282,15 +371,13 @@ def resolve_stream(stream: Any, device: Device | None = None) -> Stream:
     return named_stream(stream, device) or default_stream(device or gpu(None))
 
 
-@functools.cache
 def default_stream(device: Device) -> Stream:
-    return foreign_stream(device, 0, None)
+    return default_streams.get(device) or default_streams.setdefault(device, foreign_stream(device, 0, None))
 
 
-@functools.cache
 def private_stream(device: Device, purpose: str) -> Stream:
     """The runtime's own streams, which keep its housekeeping from waiting behind the user's work, or delaying it."""
-    return Stream(device)
+    return _private.get((device, purpose)) or _private.setdefault((device, purpose), Stream(device))
 
 
 class _Holder:
@@ -300,13 +387,11 @@ class _Holder:
         self.device = device
         self.held: deque[tuple[Event, object]] = deque()
         self.spare: list[Event] = []
-        self.lock = threading.Lock()
 
     def release_finished(self) -> bool:
-        with self.lock:
-            while self.held and self.held[0][0]._done():
-                self.spare.append(self.held.popleft()[0])
-            return not self.held
+        while self.held and self.held[0][0]._done():
+            self.spare.append(self.held.popleft()[0])
+        return not self.held
 
 
 _holders: "weakref.WeakKeyDictionary[Stream, _Holder]" = weakref.WeakKeyDictionary()
@@ -315,7 +400,7 @@ _holders: "weakref.WeakKeyDictionary[Stream, _Holder]" = weakref.WeakKeyDictiona
 def hold_until_done(stream: Stream, objects: object) -> None:
     holder = _holders.get(stream) or _holders.setdefault(stream, _Holder(stream._device))
     cleanup.run()
-    with holder.lock:
+    with cleanup.lock:
         event = holder.spare.pop() if holder.spare else Event()
         holder.held.append((event._record(stream), objects))
         if len(holder.held) == 1:
@@ -326,23 +411,3 @@ def _host_saw(finished: Stream | Event) -> bool:
     for observer in observers:
         observer.host_waited(finished)
     return True
-
-
-def _finished(query: Callable[[Any], tuple[Any]], raw: Any) -> bool:
-    (status,) = query(raw)
-    if status is not _NOT_READY and status:
-        raise driver.error(status, "waiting for the GPU")
-    return not status
-
-
-def _poll(query: Callable[[Any], tuple[Any]], raw: Any, timeout: float | None) -> None:
-    """The driver's own waits can't be interrupted. So spin briefly, then sleep for a small share of the time so far."""
-    if timeout is not None and not timeout >= 0:
-        raise ValueError(f"timeout is {timeout}; it should be None or a number of seconds, 0 or more")
-    began = time.monotonic()
-    while not _finished(query, raw):
-        waited = time.monotonic() - began
-        if timeout is not None and waited >= timeout:
-            raise WaitTimeoutError(f"the GPU was still busy after {timeout:g} s")
-        if waited > _SPIN_SECONDS:
-            time.sleep(min(waited / 64, 5e-3))

@@ -1,18 +1,21 @@
 """The driver functions that the package calls, on host memory and kernels built with shim.h."""
 
+import collections
 import ctypes
 import functools
-import itertools
+import gc
+import threading
 import types
 
 import numpy as np
 from cuda.bindings import driver as cu
 
+from rtkernels.runtime import driver
 from tests.emulator.modules import Modules
+from tests.emulator.streams import OK, Result, Streams
 
-Result = cu.CUresult
-OK = Result.CUDA_SUCCESS
 GUARD = 256
+BAND = b"\xcd" * GUARD
 ATTRIBUTES = {
     "COMPUTE_CAPABILITY_MAJOR": 9,
     "COMPUTE_CAPABILITY_MINOR": 0,
@@ -22,53 +25,51 @@ ATTRIBUTES = {
     "MAX_THREADS_PER_BLOCK": 1024,
     "SHARED_SIZE_BYTES": 0,
 }
-DO_NOTHING = (
-    "cuInit cuCtxSetCurrent cuStreamQuery cuStreamSynchronize "
-    "cuMemPoolSetAttribute cuFuncSetAttribute cuGraphDestroy cuGraphExecDestroy"
-)
+DO_NOTHING = "cuInit cuCtxSetCurrent cuMemPoolSetAttribute cuFuncSetAttribute cuGraphDestroy cuGraphExecDestroy"
 
 
-class Captured(list):
-    def __init__(self, id):
-        self.id = id
-
-
-class Driver(Modules):
+class Driver(Modules, Streams):
     """Each method named cu* returns what follows the status, or a CUresult to fail with."""
 
+    installed = None
+    total_bytes = 16 << 30
+
     def __init__(self, folder):
-        super().__init__(folder)
-        self.handles = itertools.count(0x1000, 0x10)
+        Modules.__init__(self, folder)
+        Streams.__init__(self)
+        self.lock = threading.RLock()
         self.memory = {}
-        self.capturing = {}  # by stream: the list of work captured so far
-        self.last_nodes = {}  # by capturing stream
-        self.parents = {}  # by graph node
-        self.recorded_in = {}  # by event
-        self.destroyed = set()
+        self.poisoned = collections.deque(maxlen=256)  # the last small blocks that were freed, for a late read to find
+        self.pooled_bytes = 0
 
     def install(self, monkeypatch):
         for name in [name for name in dir(self) if name.startswith("cu")] + DO_NOTHING.split():
             monkeypatch.setattr(cu, name, self._with_status(name, getattr(self, name, lambda *_: ())))
         super().install(monkeypatch)
+        monkeypatch.setattr(driver, "record_unless_capturing", self._record_unless_capturing)
+        Driver.installed = self
 
-    @staticmethod
-    def _with_status(name, method):
+    def _record_unless_capturing(self, event, stream):
+        """The real one goes round cuda.bindings."""
+        with self.lock:
+            return not cu.cuStreamIsCapturing(stream)[1] and cu.cuEventRecord(event, stream) == (OK,)
+
+    def _with_status(self, name, method):
         def function(*args):
-            result = method(*args)
+            with self.lock:  # as the real driver, a call is atomic and runs no finalizer
+                collecting = gc.isenabled()
+                gc.disable()
+                try:
+                    result = method(*args)
+                finally:
+                    if collecting:
+                        gc.enable()
             if isinstance(result, Result):
-                return (result,)
+                return (result, None) if name == "cuStreamEndCapture" else (result,)
             return (OK, *result) if isinstance(result, tuple) else (OK, result)
 
         function.__name__ = name
         return function
-
-    def _enqueue(self, stream, work):
-        if int(stream) not in self.capturing:
-            return work()
-        node = next(self.handles)
-        self.capturing[int(stream)].append(work)
-        self.parents[node], self.last_nodes[int(stream)] = self.last_nodes[int(stream)], [node]
-        return OK
 
     def cuGetErrorString(self, status):
         return b"from the emulator"
@@ -95,49 +96,51 @@ class Driver(Modules):
     def cuCtxGetDevice(self):
         return 0
 
-    def cuThreadExchangeStreamCaptureMode(self, mode):
-        return mode
+    def cuMemGetInfo(self):
+        return self.total_bytes - self.pooled_bytes - sum(map(len, self.memory.values())), self.total_bytes
 
-    def cuEventCreate(self, *_):
-        return next(self.handles)
-
-    cuStreamCreateWithPriority = cuMemPoolCreate = cuEventCreate
-
-    def cuEventRecord(self, event, stream):
-        assert not {event, int(stream)} & self.destroyed
-        self.recorded_in[event] = self.capturing.get(int(stream)), self.last_nodes.get(int(stream))
-        return OK
-
-    def cuStreamWaitEvent(self, stream, event, flags):
-        assert not {event, int(stream)} & self.destroyed
-        graph, nodes = self.recorded_in[event]
-        if graph is not None:
-            already = self.last_nodes[int(stream)] if int(stream) in self.capturing else []
-            self.capturing[int(stream)], self.last_nodes[int(stream)] = graph, list(dict.fromkeys(already + nodes))
-        return OK
-
-    def cuEventQuery(self, event):
-        return OK if self.recorded_in[event][0] is None else Result.CUDA_ERROR_CAPTURED_EVENT
-
-    def cuStreamDestroy(self, handle):
-        self.destroyed.add(int(handle))
-        return OK
-
-    cuEventDestroy = cuStreamDestroy
-
-    def cuMemHostAlloc(self, nbytes, *_):
+    def cuMemAlloc(self, nbytes, *_):
+        if nbytes > 1 << 20 and nbytes > self.cuMemGetInfo()[0]:
+            return Result.CUDA_ERROR_OUT_OF_MEMORY
+        if forbidden := self._forbidden():
+            return forbidden
         block = np.full(nbytes + 3 * GUARD, 0xCD, np.uint8)
         start = GUARD + -block.ctypes.data % GUARD
         self.memory[block.ctypes.data + start] = block[start - GUARD : start + nbytes + GUARD]
         return block.ctypes.data + start
 
-    cuMemAllocFromPoolAsync = cuMemHostAlloc
+    cuMemHostAlloc = cuMemAlloc
 
-    def cuMemFreeHost(self, ptr, *_):
-        self.memory.pop(ptr)[:] = 0xDD
+    def cuMemFree(self, ptr):
+        self._block_until(lambda: not self.queues)
+        return self._forbidden() or (self._discard(ptr) and OK)
+
+    cuMemFreeHost = cuMemFree
+
+    def _discard(self, ptr):
+        if len(block := self.memory.pop(ptr)) < 1 << 16:
+            block[:] = 0xDD
+            self.poisoned.append(block)
+        return len(block)
+
+    def cuMemPoolCreate(self, properties):
+        return next(self.handles)
+
+    def cuMemAllocFromPoolAsync(self, nbytes, pool, stream):
+        assert not self.cuStreamIsCapturing(stream), "an allocation was captured"
+        self.pooled_bytes = max(0, self.pooled_bytes - nbytes)
+        return self.cuMemAlloc(nbytes)
+
+    def cuMemFreeAsync(self, ptr, stream):
+        def free():
+            self.pooled_bytes += self._discard(ptr)
+
+        assert not self.cuStreamIsCapturing(stream), "a free was captured"
+        return self._forbidden() or self._enqueue(stream, free)
+
+    def cuMemPoolTrimTo(self, pool, nbytes):
+        self.pooled_bytes = min(self.pooled_bytes, nbytes)
         return OK
-
-    cuMemFreeAsync = cuMemFreeHost
 
     def cuPointerGetAttribute(self, attribute, ptr):
         return 0
@@ -146,6 +149,13 @@ class Driver(Modules):
         return self._enqueue(stream, lambda: ctypes.memmove(target, source, nbytes) and OK)
 
     cuMemcpyHtoDAsync = cuMemcpyDtoHAsync = cuMemcpyDtoDAsync
+
+    def cuMemcpy2DAsync(self, copy, stream):
+        if not copy.WidthInBytes <= min(copy.srcPitch, copy.dstPitch) <= copy.srcPitch < 2**31:
+            return Result.CUDA_ERROR_INVALID_VALUE
+        target, source = copy.dstHost, int(copy.srcDevice)
+        rows = [(target + row * copy.dstPitch, source + row * copy.srcPitch) for row in range(copy.Height)]
+        return self._enqueue(stream, lambda: [ctypes.memmove(*row, copy.WidthInBytes) for row in rows])
 
     def _memset(self, ptr, value, count, stream, width):
         pattern = value.to_bytes(width, "little") * count
@@ -179,36 +189,9 @@ class Driver(Modules):
             copies = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
             problem = run((ctypes.c_uint * 7)(*geometry, config.sharedMemBytes), copies)
             assert not problem, problem.decode()
-            for block in list(self.memory.values()):
-                assert (block[:GUARD] == 0xCD).all() and (block[-GUARD:] == 0xCD).all(), "a write went out of bounds"
+            for ptr, block in self.memory.items():
+                bands = ctypes.string_at(ptr - GUARD, GUARD), ctypes.string_at(ptr + len(block) - 2 * GUARD, GUARD)
+                assert bands == (BAND, BAND), "a write went out of bounds"
             return OK
 
         return self._enqueue(config.hStream, work)
-
-    def cuStreamBeginCapture(self, stream, mode):
-        self.capturing[int(stream)], self.last_nodes[int(stream)] = Captured(next(self.handles)), []
-        return OK
-
-    def cuStreamIsCapturing(self, stream):
-        assert int(stream) not in self.destroyed
-        return int(stream) in self.capturing
-
-    def cuStreamGetCaptureInfo(self, stream):
-        graph = self.capturing.get(int(stream))
-        return graph is not None, getattr(graph, "id", 0), graph, self.last_nodes.get(int(stream))
-
-    def cuGraphNodeGetDependencies(self, node, count):
-        return self.parents[node], [cu.CUgraphEdgeData() for _ in self.parents[node]], len(self.parents[node])
-
-    def cuStreamEndCapture(self, stream):
-        graph = self.capturing[int(stream)]
-        self.capturing = {other: work for other, work in self.capturing.items() if work is not graph}
-        return graph
-
-    def cuGraphInstantiate(self, graph, flags):
-        return graph
-
-    def cuGraphLaunch(self, graph, stream):
-        for work in graph:
-            self._enqueue(stream, work)
-        return OK

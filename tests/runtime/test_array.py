@@ -1,4 +1,5 @@
 import gc
+import tracemalloc
 import weakref
 
 import ml_dtypes
@@ -6,7 +7,8 @@ import numpy as np
 import pytest
 
 import rtkernels as rk
-from rtkernels.runtime import cleanup
+from rtkernels.runtime import cleanup, readback
+from tests.support import permuted
 
 pytestmark = pytest.mark.usefixtures("cuda")
 HOST = np.arange(120, dtype=np.int32).reshape(4, 5, 6)
@@ -136,3 +138,42 @@ def test_a_serving_loop_leaves_nothing_to_release():
         graph.replay()
         array.numpy(), array.__dlpack__()
     assert len(cleanup._queue) < 10
+
+
+def test_any_view_reads_back_as_numpy_has_it(monkeypatch):
+    rng = np.random.default_rng(0)
+    host = rng.integers(0, 1 << 15, (6, 7, 8, 9), np.int16)
+    array = rk.to_device(host)
+    for _ in range(200):  # costs that make every way of copying the best one now and then
+        monkeypatch.setattr(readback, "_GAP_BYTES", int(rng.choice([0, 1000])))
+        monkeypatch.setattr(readback, "_CALL_COST", int(rng.choice([0, 10, 1000])))
+        monkeypatch.setattr(readback, "_ROW_COST", int(rng.choice([0, 10])))
+        monkeypatch.setattr(readback, "_MAX_PITCH", int(rng.choice([100, 1 << 30])))
+        index = tuple(slice(rng.choice([None, 1, 5]), None, rng.choice([1, 1, 2, 5, -1, -3])) for _ in range(4))
+        axes = rng.permutation(4)
+        np.testing.assert_array_equal(permuted(array[index], *axes).numpy(), host[index].transpose(axes), strict=True)
+
+
+@pytest.mark.parametrize("strides", [(0, 1), (30, 0), (1, 1), (2, 3)], ids=str)
+def test_views_that_repeat_elements_read_back(strides):
+    array = rk.to_device(HOST)._view(0, (4, 5), strides, HOST.dtype)
+    expected = np.lib.stride_tricks.as_strided(HOST, (4, 5), [4 * stride for stride in strides])
+    np.testing.assert_array_equal(array.numpy(), expected)
+
+
+@pytest.mark.parametrize("index", [np.s_[:, 3, 1], np.s_[::-7, ::9, :, 5], np.s_[:, 0, 0, 0]], ids=str)
+def test_reading_a_thin_view_costs_what_it_holds(index):
+    cache = rk.empty((512, 64, 4, 128), np.int16).fill(3)
+    tracemalloc.start()
+    values = cache[index].numpy()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert (values == 3).all() and peak < 2 << 20 < cache.nbytes / 8
+
+
+def test_a_null_pointer_is_refused():
+    class Hollow:
+        __cuda_array_interface__ = {"shape": (4,), "typestr": "<f4", "data": (0, False), "version": 3}
+
+    with pytest.raises(TypeError, match=r"the Hollow of float32 \[4\] has no memory"):
+        rk.sample_tokens(Hollow())

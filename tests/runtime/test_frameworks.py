@@ -1,25 +1,21 @@
 """PyTorch, CuPy and JAX arrays. Each is skipped where its library is missing."""
 
+import contextlib
 import gc
+import threading
+import warnings
 
 import numpy as np
 import pytest
 
 import rtkernels as rk
+from rtkernels.runtime import pool
+from rtkernels.runtime.driver import call, cu
 from tests.support import DRAFTS, KERNELS, assert_same, late_copy, torch_capture
 
 pytestmark = pytest.mark.gpu
 LOG_PROBS, TOKEN_IDS = DRAFTS["log_probs"][6:10], DRAFTS["token_ids"][6:10]
 EXPECTED = rk.build_tree(LOG_PROBS, TOKEN_IDS, 64, device="cpu")
-
-
-@pytest.fixture
-def torch():
-    torch = pytest.importorskip("torch")
-    if not torch.cuda.is_available():
-        pytest.skip("this torch has no CUDA")
-    late_copy(rk.empty(1), rk.empty(1), ms=0)
-    return torch
 
 
 @pytest.fixture(params=["torch", "cupy", "jax"])
@@ -150,3 +146,143 @@ def test_jax_arrays_are_never_written():
     out.scores = values
     with pytest.raises(ValueError, match=r"out\.scores is read-only"):
         rk.tree_from_parents(rk.to_device([1, 2, 3, 4]), rk.to_device([-1, 0, 0, 0]), out=out)
+
+
+@pytest.mark.parametrize("take", ["from_dlpack", "as_tensor"])
+@pytest.mark.parametrize("priority", [0, -1])
+def test_a_result_read_on_a_copy_stream(torch, take, priority, monkeypatch):
+    """An engine's usual way to read tokens back."""
+    monkeypatch.setattr(pool, "_SWEEP_BLOCKS", 2)  # or no block would be reused in so few steps
+    logits, copy = torch.randn(50, 8, 5000, device="cuda"), torch.cuda.Stream(priority=priority)
+    host = torch.zeros(50, 8, dtype=torch.int32).pin_memory()
+    for step in range(50):
+        result = rk.sample_tokens(logits[step])
+        tokens = torch.from_dlpack(result) if take == "from_dlpack" else torch.as_tensor(result, device="cuda")
+        copy.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(copy):
+            torch.cuda._sleep(10_000_000)
+            host[step].copy_(tokens, non_blocking=True)
+        tokens.record_stream(copy)
+    torch.cuda.synchronize()
+    assert torch.equal(host.long(), logits.argmax(-1).cpu())
+
+
+def test_an_external_stream_may_be_destroyed(torch):
+    raw, logits = call(cu.cuStreamCreate, 1), torch.eye(4, 100, device="cuda")
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.ExternalStream(int(raw))):
+        tokens = rk.sample_tokens(logits)
+    assert all(stream._last_use for stream in tokens._buffer.streams)
+    call(cu.cuStreamDestroy, raw)
+    assert tokens.numpy().tolist() == [0, 1, 2, 3]
+
+
+@pytest.mark.filterwarnings("error::rtkernels.RtkernelsWarning")
+@pytest.mark.parametrize("name", ["torch", "cupy"])
+def test_work_on_our_own_arrays_joins_a_frameworks_capture(torch, name):
+    kernel = rk.Kernel(KERNELS / "portable.cuh", "scale<float>")
+    first, second, logits = rk.empty(4).fill(0), rk.empty(4).fill(0), rk.to_device(np.eye(4, 100), "float32")
+    prepared, tokens = kernel.prepare(1, 4, second, second, 5.0, 4), rk.empty(4, "int32").fill(-1)
+
+    def step():
+        first.fill(1)
+        kernel.launch(1, 4, first, first, 3.0, 4)
+        second.copy_from(first)
+        prepared()
+        rk.sample_tokens(logits, out=tokens, workspace=workspace)
+
+    rk.sample_tokens(logits, workspace=(workspace := rk.Workspace()))
+    if name == "torch":
+        with torch_capture(torch, graph := torch.cuda.CUDAGraph()):
+            step()
+        replay = graph.replay
+    else:
+        with pytest.importorskip("cupy").cuda.Stream(non_blocking=True) as stream:
+            stream.begin_capture()
+            step()
+            replay = stream.end_capture().launch
+    assert not second.numpy().any() and (tokens.numpy() == -1).all()
+    replay()
+    torch.cuda.synchronize()
+    assert second.numpy().tolist() == [15] * 4 and tokens.numpy().tolist() == [0, 1, 2, 3]
+
+
+@pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
+@pytest.mark.parametrize("how", ["stream=", "with", "upload"])
+def test_what_torchs_capture_leaves_out_is_loud(torch, how):
+    values, other = rk.empty(4).fill(0), rk.Stream()
+    with torch_capture(torch, torch.cuda.CUDAGraph()), pytest.warns(rk.RtkernelsWarning, match="left out"):
+        if how == "upload":
+            values.copy_from([1] * 4)
+        else:
+            with other if how == "with" else contextlib.nullcontext():
+                values.fill(1, other if how == "stream=" else None)
+    assert values.numpy().tolist() == [1] * 4
+
+
+def test_a_frameworks_work_inside_our_capture_is_loud(torch):
+    x, stream = torch.ones(4, 100, device="cuda"), rk.Stream()
+    with rk.capture(stream):
+        for work in (lambda: x.add_(1), lambda: x @ x.T, lambda: torch.tensor(LOG_PROBS).cuda()):
+            with pytest.warns(rk.RtkernelsWarning, match="torch operator .* left out of the graph") as caught:
+                work()
+            assert caught[0].filename == __file__
+        redirected = torch.cuda.stream(torch.cuda.ExternalStream(stream.handle))
+        with redirected, pytest.warns(rk.RtkernelsWarning, match="doesn't keep its memory"):
+            x.add_(1)
+        with warnings.catch_warnings(action="error"):
+            tokens = rk.sample_tokens(x[1:].view(3, 100), out=torch.empty(3, dtype=torch.int32, device="cuda"))
+            torch.from_dlpack(rk.DeviceArray(tokens)), torch.ones(3) + 1
+    with warnings.catch_warnings(action="error"):
+        assert (x + 1 == 3).all()
+
+
+def test_cupys_work_inside_our_capture_is_loud():
+    cupy = pytest.importorskip("cupy")
+    x = cupy.ones(4) * 2
+    with rk.capture(), pytest.warns(rk.RtkernelsWarning, match="CuPy's work .* left out of the graph"):
+        x * 2
+    with warnings.catch_warnings(action="error"):
+        assert (x * 2).tolist() == [4] * 4
+
+
+def test_tensors_that_only_wrap_memory(torch, tmp_path):
+    from torch.distributed._functional_collectives import AsyncCollectiveTensor
+    from torch.distributed.tensor import DeviceMesh, DTensor, Replicate
+
+    class Tagged(torch.Tensor):
+        pass
+
+    logits = torch.eye(4, 100, device="cuda")
+    for usable in (AsyncCollectiveTensor(logits), logits.as_subclass(Tagged), torch.nn.Parameter(logits)):
+        assert rk.sample_tokens(usable).numpy().tolist() == [0, 1, 2, 3]
+    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
+    try:
+        distributed = DTensor.from_local(logits, DeviceMesh("cuda", [0]), [Replicate()], run_check=False)
+        for view in (distributed, distributed[1:]):
+            with pytest.raises(TypeError, match=r"the DTensor of .* \.to_local\(\)"):
+                rk.sample_tokens(view)
+    finally:
+        torch.distributed.destroy_process_group()
+    views = logits, logits[1:]
+    logits.untyped_storage().resize_(0)  # as FSDP leaves its parameters
+    for view in views:
+        with pytest.raises(TypeError, match="has no memory"):
+            rk.sample_tokens(view)
+
+
+def test_cupys_per_thread_stream_is_ordered_across_threads():
+    cupy = pytest.importorskip("cupy")
+    real, target = cupy.full(4, 7, "float32"), rk.empty(4).fill(0)
+    late_copy(real, rk.empty(4), ms=0)
+    cupy.cuda.Device().synchronize()
+
+    def write():
+        with cupy.cuda.Stream.ptds:
+            late_copy(real, target, ms=100)
+
+    thread = threading.Thread(target=write)
+    thread.start()
+    thread.join()
+    with cupy.cuda.Stream.ptds:
+        assert cupy.from_dlpack(target).tolist() == [7] * 4

@@ -1,9 +1,15 @@
+import concurrent.futures
+import contextlib
 import gc
+import itertools
+import sys
 
 import numpy as np
 import pytest
 
 import rtkernels as rk
+from rtkernels.runtime.stream import enclosing
+from rtkernels.runtime.submit import captures
 from tests.support import DRAFTS, assert_same, late_copy
 
 pytestmark = pytest.mark.usefixtures("cuda")
@@ -92,6 +98,7 @@ def test_a_stream_that_never_comes_back_is_named():
     with pytest.raises(rk.CaptureError, match="didn't come back"), rk.Stream() as main, rk.capture():
         side.wait(main)
         rk.empty(1).fill(0, side)
+    assert all(rk.empty(1).fill(2, stream).numpy() == 2 for stream in (main, side))
 
 
 @pytest.mark.gpu
@@ -117,3 +124,68 @@ def test_a_side_stream_may_die_during_the_capture():
             branch(main, part)
     graph.replay()
     assert values.numpy().tolist() == [1, 1, 1]
+
+
+def interrupted_at(moment, block):
+    """Raise KeyboardInterrupt at the n-th of the places where Python looks for signals: on entering a function, and on
+    return from a C one. Returns the exception, whose traceback keeps every frame alive, or None past the last."""
+    countdown = itertools.count(moment, -1)
+
+    def can_be_interrupted(frame):
+        """Not in the emulated driver, whose calls are atomic, nor in a finalizer, which swallows the exception."""
+        while frame and frame.f_code is not block.__code__:
+            if frame.f_code.co_name == "unless_exiting" or frame.f_globals["__name__"].startswith("tests.emulator"):
+                return False
+            frame = frame.f_back
+        return frame is not None
+
+    def profile(frame, event, _):
+        if event in ("call", "c_return") and can_be_interrupted(frame) and next(countdown) == 0:
+            raise KeyboardInterrupt
+
+    sys.setprofile(profile)
+    try:
+        block()
+    except KeyboardInterrupt as interrupt:
+        return interrupt
+    finally:
+        sys.setprofile(None)
+
+
+def test_ctrl_c_at_any_moment_leaves_the_streams_usable():
+    main, side, values = rk.Stream(), rk.Stream(), rk.empty(1)
+
+    def block():
+        with rk.capture(main):
+            side.wait(main)
+            values.fill(-1, side)
+            main.wait(side)
+
+    def sweep():  # on a thread of its own, which an interrupted `with device:` may leave in the relaxed capture mode
+        for moment in itertools.count():
+            interrupt = interrupted_at(moment, block)
+            assert not (enclosing.streams or captures or main._capture or side._capture), moment
+            for stream in (main, side):
+                assert values.fill(moment, stream).numpy() == moment
+            if interrupt is None:
+                return moment
+
+    with concurrent.futures.ThreadPoolExecutor(1) as executor:
+        assert executor.submit(sweep).result() > 50
+
+
+def test_a_capture_in_an_exit_stack():
+    values = rk.empty(1).fill(0)
+    with contextlib.ExitStack() as stack:
+        graph = stack.enter_context(rk.capture())
+        values.fill(1)
+    assert values.numpy() == 0
+    graph.replay()
+    assert values.numpy() == 1
+
+
+def test_work_on_a_stream_that_did_not_join_is_loud():
+    side, values = rk.Stream(), rk.empty(1).fill(0)
+    with rk.capture(), pytest.warns(rk.RtkernelsWarning, match="fill on <Stream .* left out of the graph") as caught:
+        values.fill(1, side)
+    assert values.numpy() == 1 and caught[0].filename == __file__
