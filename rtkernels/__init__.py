@@ -33,6 +33,7 @@ from rtkernels.ops.results import Accepted, Tree
 from rtkernels.ops.tree.accept_tree import accept_tree
 from rtkernels.ops.tree.build_tree import build_tree
 from rtkernels.ops.tree.build_tree_from_logits import build_tree_from_logits
+from rtkernels.ops.tree.exports import *  # noqa: F403
 from rtkernels.ops.tree.tree_from_parents import tree_from_parents
 from rtkernels.runtime.array import DeviceArray, empty, to_device
 from rtkernels.runtime.graph import Graph, capture
