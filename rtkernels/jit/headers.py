@@ -28,8 +28,18 @@ HOSTED_OPTIONS = ("--device-as-default-execution-space",)
 # Any other file in NVIDIA's folders is read and hashed like the user's own, as every CUDA library installs there.
 _VERSIONED_FOLDERS = ("cooperative_groups/", "crt/", "cub/", "cuda/", "nv/", "thrust/")
 
-_FROM_CCCL = "algorithm array atomic bit complex concepts functional iterator limits numbers numeric optional span"
-_FROM_CCCL += " tuple type_traits utility variant"
+_FROM_CCCL = (
+    "algorithm array atomic bit complex concepts functional iterator limits numbers numeric optional span tuple "
+    "type_traits utility variant"
+)
+_FORWARD = b"""
+#if __has_include(<cuda/std/NAME>)
+#include <cuda/std/NAME>
+#else  // where CCCL 3.0 keeps <algorithm>
+#include <cuda/std/__NAME_>
+#endif
+namespace std { using namespace ::cuda::std; }
+"""
 _FROM_C = "assert float inttypes limits math stdbool stddef stdint stdio stdlib string"
 
 
@@ -64,7 +74,7 @@ def standard() -> dict[str, bytes]:
     for name in _FROM_C.split():
         texts[f"{name}.h"] = texts[f"c{name}"] = b""
     for name in _FROM_CCCL.split():
-        texts[name] = b"#include <cuda/std/%s>\nnamespace std { using namespace ::cuda::std; }\n" % name.encode()
+        texts[name] = _FORWARD.replace(b"NAME", name.encode())
     return texts
 
 

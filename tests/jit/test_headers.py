@@ -3,10 +3,12 @@
 import shutil
 import subprocess
 
+import numpy as np
 import pytest
 
 import rtkernels as rk
 from rtkernels.jit import headers, nvrtc
+from rtkernels.jit.cubin import Cubin
 from rtkernels.jit.program import Program
 from tests.support import KERNELS, python
 
@@ -41,6 +43,21 @@ def test_everyday_headers(write, includes, body):
     # Cooperative groups has a helpers.h of its own.
     binary = Program(write({"k.cuh": source, "helpers.h": "struct Mine {};"}), "k").binary("sm_90a")
     assert list(map(str, binary.parameters)) == ["float32*"]
+
+
+def test_the_c_librarys_constants_are_right(write):
+    single, double = np.finfo("f"), np.finfo("d")
+    constants = {"M_E": np.e, "M_PI": np.pi, "M_PI_2": np.pi / 2, "M_PI_4": np.pi / 4, "M_1_PI": 1 / np.pi}
+    constants |= {"M_2_PI": 2 / np.pi, "M_2_SQRTPI": 2 / np.pi**0.5, "M_SQRT2": 2**0.5, "M_SQRT1_2": 0.5**0.5}
+    constants |= {"M_LN2": np.log(2), "M_LN10": np.log(10), "M_LOG2E": np.log2(np.e), "M_LOG10E": np.log10(np.e)}
+    constants |= {"INFINITY": np.inf, "-HUGE_VAL": -np.inf, "NAN": np.nan, "offsetof(int4, w)": 12}
+    for prefix, info in (("FLT", single), ("DBL", double)):
+        named = {"MAX": info.max, "MIN": info.tiny, "TRUE_MIN": info.smallest_subnormal, "EPSILON": info.eps}
+        named |= {"MANT_DIG": info.nmant + 1, "DIG": info.precision, "MIN_EXP": info.minexp + 1, "MAX_EXP": info.maxexp}
+        constants |= {f"{prefix}_{name}": float(value) for name, value in named.items()}
+    source = f"__device__ double values[] = {{{', '.join(constants)}}};"
+    (values,) = Cubin(Program(write({"k.cuh": source}), "").compile("sm_80").cubin).variables()
+    np.testing.assert_allclose(np.frombuffer(values.initial), list(constants.values()), rtol=3e-16)
 
 
 def test_a_source_that_brings_its_own_definitions_compiles(write):
