@@ -7,6 +7,7 @@ NVRTC has no C or C++ library. As in the C++ standard, a source is compiled in o
 """
 
 import functools
+import os
 import re
 from pathlib import Path
 
@@ -46,21 +47,26 @@ _FROM_C = "assert float inttypes limits math stdbool stddef stdint stdio stdlib 
 @functools.cache
 def runtime() -> tuple[Path, str]:
     """The folder of cuda_bf16.h and its kin, and their version."""
-    folder = _locate("cudart", "cuda_runtime_api.h")
-    if folder is None:
-        raise CompileError(f"the CUDA runtime's headers were not found; {INSTALL_HINT}")
+    if header := wheel_file("include/cuda_runtime_api.h"):
+        folder = header.parent
+    else:
+        from cuda.pathfinder import find_nvidia_header_directory  # conda's, or a toolkit's
+
+        if not (found := find_nvidia_header_directory("cudart")):
+            raise CompileError(f"the CUDA runtime's headers were not found; {INSTALL_HINT}")
+        folder = Path(found)
     return folder, _wheel_version(folder, "runtime") or _macro(folder / "cuda_runtime_api.h", "CUDART_VERSION")
 
 
 @functools.cache
 def hosted() -> tuple[tuple[Path, ...], dict[str, str]]:
     """The hosted environment's include folders, and by name the version of each part. Without CCCL there are none."""
-    cccl = _locate("cccl", "cuda/std/limits", "cccl/")
-    if cccl is None or cccl.name != "cccl":  # CUDA 12 had no folder for it
+    root = _folder_with("cccl/cuda/std/limits")
+    if root is None:
         return (), {}
-    crt = _locate("nvcc", "crt/mma.h") or cccl.parent
+    cccl, crt = root / "cccl", _folder_with("crt/mma.h", root) or root
     versions = {
-        "cccl": _wheel_version(cccl.parent, "cccl") or _macro(cccl / "cuda/std/__cccl/version.h", "CCCL_VERSION"),
+        "cccl": _wheel_version(root, "cccl") or _macro(cccl / "cuda/std/__cccl/version.h", "CCCL_VERSION"),
         "crt": _wheel_version(crt, "crt") or _digest(*map(Path.read_bytes, sorted(crt.glob("crt/*")))),
         "standard": _digest(*map(str.encode, (*HOSTED_OPTIONS, *standard())), *standard().values()),
     }
@@ -88,14 +94,12 @@ def is_versioned(name: str) -> bool:
     return inside and any((folder / name).is_file() for folder in hosted()[0])
 
 
-def _locate(library: str, header: str, subfolder: str = "") -> Path | None:
-    """The folder that holds `header`: a wheel's, else conda's or a toolkit's."""
-    if found := wheel_file(f"include/{subfolder}{header}"):
+def _folder_with(header: str, *more: Path) -> Path | None:
+    """A wheel's include folder, else a toolkit's. cuda.pathfinder may start a process to search, so it isn't asked."""
+    if found := wheel_file(f"include/{header}"):
         return found.parents[header.count("/")]
-    from cuda.pathfinder import find_nvidia_header_directory
-
-    folder = find_nvidia_header_directory(library)
-    return Path(folder) if folder and Path(folder, header).is_file() else None
+    toolkit = Path(os.environ.get("CUDA_HOME") or "/usr/local/cuda", "include")
+    return next((folder for folder in (*more, runtime()[0], toolkit) if (folder / header).is_file()), None)
 
 
 def _wheel_version(include: Path, package: str) -> str:

@@ -9,16 +9,15 @@ Nothing is ever unloaded, as a graph or a queued launch may still need it.
 """
 
 import threading
-import warnings
 from dataclasses import dataclass, field
 from typing import Any
 
-from rtkernels.errors import RtkernelsWarning
+from rtkernels.errors import warn
 from rtkernels.jit.binary import Binary
 from rtkernels.jit.cubin import Cubin, Variable
 from rtkernels.jit.program import Program
 from rtkernels.runtime.device import Device
-from rtkernels.runtime.driver import call, cu, relaxed_capture_mode
+from rtkernels.runtime.driver import call, cu
 from rtkernels.runtime.memory import Buffer
 
 
@@ -49,11 +48,9 @@ class Module:
         }
         image = cubin.redirected({variable.symbol: at for variable, at in shared.items() if not variable.constant})
         if image is None:
-            warnings.warn(
+            warn(
                 f"with these compiler options, {binary.entry} gets its own copy of the __device__ variables of "
-                f"{binary.file}. Instantiate it in the file, as in `template __global__ void f<int>(int*);`.",
-                RtkernelsWarning,
-                stacklevel=2,
+                f"{binary.file}. Instantiate it in the file, as in `template __global__ void f<int>(int*);`."
             )
         self.handle = call(cu.cuModuleLoadData, image or binary.cubin)
         for variable in variables:
@@ -90,7 +87,7 @@ def load(program: Program, device: Device) -> Function:
     cubin = Cubin(binary.cubin)
     file_key = (device, *program.file_key(device.arch)) if cubin.variables() else None
     key = (device, binary.key, file_key)
-    with _loading, device, relaxed_capture_mode():
+    with _loading, device:
         if key not in _functions:
             file = _files.setdefault(file_key, FileState(Buffer(device, 0))) if file_key else None
             loaded = (module for module in (file.modules if file else ()) if binary.symbol in module.symbols)

@@ -45,6 +45,20 @@ def test_everyday_headers(write, includes, body):
     assert list(map(str, binary.parameters)) == ["float32*"]
 
 
+@pytest.mark.gpu
+def test_a_kernel_with_cub_runs(write):
+    source = """
+    #include <cub/block/block_reduce.cuh>
+    #include <cstdint>
+    __global__ void k(const int64_t* in, int64_t* out) {
+      const int64_t sum = cub::BlockReduce<int64_t, 64>().Sum(in[threadIdx.x]);
+      if (threadIdx.x == 0) *out = sum;
+    }"""
+    out = rk.empty((), "int64")
+    rk.Kernel(write({"k.cuh": source}), "k").launch(1, 64, rk.to_device(np.arange(64) << 32), out)
+    assert out.numpy() == 2016 << 32
+
+
 def test_the_c_librarys_constants_are_right(write):
     single, double = np.finfo("f"), np.finfo("d")
     constants = {"M_E": np.e, "M_PI": np.pi, "M_PI_2": np.pi / 2, "M_PI_4": np.pi / 4, "M_1_PI": 1 / np.pi}
