@@ -1,13 +1,13 @@
-// tree_attention for sm_80 and later, on mma.sync and cp.async, in under 99 KB of shared memory.
+// tree_attention and block_attention for sm_80 and later, on mma.sync and cp.async, in under 99 KB of shared memory.
 //
-//   in      q [B, nodes, heads, kWidth]; keys and values [pages, page size, KV heads, kWidth]
+//   in      q [B, nodes, heads, width]; keys and values [pages, page size, KV heads, width]
 //   out     o, shaped like q, and lse, for whole units; partial results for merge_splits otherwise
-//   launch  (band, parts) blocks of 256 threads, one an SM
+//   launch  (unit_blocks, splits) blocks of eight warps, one an SM
 //   bad     a token beyond the table is hidden, and one on a page outside the cache reads as zeros
 //   PDL     touches no global memory before its wait
 //
-// A segment is a stream of tiles: its queries, and then keys and values in turn. While one is used, the next two are
-// copied. A warp with no row in use only helps to copy.
+// A segment's keys and values pass in turn through a ring of tiles. While one is used, the next two are copied. The
+// queries borrow all but the ring's last two tiles on their way into registers. A warp with no row in use only copies.
 #pragma once
 
 #include <rtkernels/pdl.cuh>
@@ -16,75 +16,125 @@
 
 namespace rtkernels::attention {
 
-template <class T, int kWidth>
+template <class C>
 struct PortableGqa {
-  static constexpr int kThreads = 256, kStages = 3;
+  using Head = Tile<C, C::kTileTokens>;
+  using Rows = GqaRows<C>;
+  using Cache = typename C::Cache;
+  using Math = typename C::Math;
+  using Queries = typename Rows::Queries;
+
+  static constexpr int kWarps = C::kThreads / kWarp, kStages = C::kStages;
+  // A warp's share of a tile's copy. If that is more than an even share, the last warps copy nothing.
+  static constexpr int kWarpTokens =
+      C::kTileTokens / kWarps < kRowsAtOnce<Cache> ? kRowsAtOnce<Cache> : C::kTileTokens / kWarps;
   // Of the products with the values, only so many get their weights beforehand. The other weights overlap them.
   static constexpr int kEarlySteps = 2;
-  using Head = Tile<Grouped, kWidth>;
-  using Rows = GqaRows<T, kWidth>;
+  static_assert(16 * kWarps == C::kRows && sizeof(Tile<C, C::kRows>) == (kStages - 2) * sizeof(Head));
 
-  Head tiles[kStages];
-  SharedWalk<Grouped> walk;
+  union {
+    Head tiles[kStages];
+    Tile<C, C::kRows> arriving_queries;
+  };
+  int first_tokens[C::kRows];  // of each row's window, if there is one
+  SharedWalk<typename C::Tiling> walk;
 
-  __device__ void attend(const Batch<Grouped>& batch, const GqaInputs<T>& in, const Outputs<Grouped, T>& out) {
-    const Segment<Grouped>& segment = walk.current;
+  __device__ void attend(const Problem<C>& problem) {
+    const auto& segment = walk.current;
     Rows rows;
     if (!segment.empty()) {
-      int page = in.page_of(segment, token(segment.first_tile)), slot = 0;
-      const auto copy = [&](int to, const Array<const T>& from, int tile) {
-        if (tile < segment.end_tile) in.template copy_tokens<16>(tiles[to], from, segment.kv_head, token(tile), page);
+      const int first_tile = TileRange<C>(segment).first;
+      int page = problem.page_of(segment, token(first_tile)), slot = kStages - 3;
+      const auto copy = [&](int to, const Array<const Cache>& from, int tile) {
+        if (copies() && tile < TileRange<C>(segment).end) {
+          problem.template copy_tokens<kWarpTokens>(tiles[to], from, segment.kv_head, token(tile), page);
+        }
         end_copy_group();
       };
-      // Waits for a tile's keys or values, and starts the copy of the next tile's.
-      const auto take = [&](const Array<const T>& from, int tile) -> const Head& {
-        wait_for_copy_groups<1>();
-        __syncthreads();
-        copy(slot, from, tile + 1);
+      // Waits for a tile's keys or values, and starts the copy of the next tile's, two places on in the ring.
+      const auto take = [&](const Array<const Cache>& from, int tile) -> const Head& {
+        const int previous = slot;
         slot = slot == kStages - 1 ? 0 : slot + 1;
+        wait_for_copy_groups<1>();
+        if constexpr (C::kFp8) {
+          if (copies()) tiles[slot].template widen_rows<kWarpTokens, 1>(warp_id() * kWarpTokens);
+        }
+        __syncthreads();
+        copy(kStages == 3 ? previous : (slot + 2) % kStages, from, tile + 1);
         return tiles[slot];
       };
 
-#pragma unroll
-      for (int first = 0; first < Grouped::kRows; first += kThreads / 8) {
-        in.copy_query(tiles[0], batch, segment, first + unhoisted(threadIdx.x) / 8);
-      }
+      // 1. Start the copies of the queries and the first tile, and take the queries into registers.
+      problem.template copy_queries<16>(arriving_queries, segment, lanes_row());
       end_copy_group();
-      copy(1, in.cache, segment.first_tile);
-      copy(2, in.values, segment.first_tile);
-      page = in.page_of(segment, token(segment.first_tile + 1));
+      copy(kStages - 2, problem.keys, first_tile);
+      copy(kStages - 1, problem.values, first_tile);
+      page = problem.page_of(segment, token(first_tile + 1));
+      if (problem.batch.mask.has_window() && lane_id() < 16) {
+        first_tokens[lanes_row()] = segment.first_token(problem.batch, lanes_row());
+      }
       wait_for_copy_groups<2>();
-      __syncthreads();
-      rows.take_queries(tiles[0]);
+      __syncwarp();
+      rows.prepare_queries(problem, arriving_queries);
+      Queries queries;
+      Rows::take_queries(arriving_queries, queries);
 
-      const bool live = __ballot_sync(kAllLanes, 16 * warp_id() < segment.live_rows);  // a vote is known to be uniform
+      // 2. For each tile: scores, weights, and their products with the values.
+      const bool live = __any_sync(kAllLanes, 16 * warp_id() < segment.live_rows);  // a vote is known to be uniform
 #pragma unroll 1
-      for (int tile = segment.first_tile; tile < segment.end_tile; ++tile) {
-        const Head& keys = take(in.cache, tile);
+      for (int tile = first_tile; tile < TileRange<C>(segment).end; ++tile) {
+        const Head& keys = take(problem.keys, tile);
         if (live) {
-          score(keys, rows);
-          if (tile >= segment.first_masked_tile()) hide_unseen(batch, in, tile, rows);
-          rows.weigh(in.scale_log2, kEarlySteps);
+          score(queries, keys, rows);
+          rows.cap(problem);
+          if (!covers_tile<C>(segment.unmasked, tile)) hide_unseen(problem, tile, rows);
+          rows.weigh(problem, kEarlySteps);
         }
-        const Head& values = take(in.values, tile);
-        page = in.page_of(segment, token(tile + 2));
+        const Head& values = take(problem.values, tile);
+        page = problem.page_of(segment, token(tile + 2));
         if (live) {
-          rows.weigh_rest(in.scale_log2, kEarlySteps);
+          rows.weigh_rest(problem, kEarlySteps);
           add_values(values, rows);
         }
       }
     }
-    rows.store(batch, out, segment);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) rows.store(problem, half, problem.row_end(segment, Rows::row(half)));
   }
 
  private:
-  // The one whose page this lane looks up. A warp copies 16 tokens of each tile.
-  __device__ static int token(int tile) {
-    const u32 thread = unhoisted(threadIdx.x);
-    return tile * Grouped::kTokens + thread / kWarp * 16 + thread % 16;
+  __device__ static bool copies() {
+    return kWarps * kWarpTokens == C::kTileTokens || warp_id() * kWarpTokens < C::kTileTokens;
   }
 
-  __device__ static void score(const Head& keys, Rows& rows) {
+  // The one whose page this lane looks up.
+  __device__ static int token(int tile) {
+    const u32 thread = unhoisted(threadIdx.x);
+    return tile * C::kTileTokens + thread / kWarp * kWarpTokens + thread % kWarpTokens;
+  }
+
+  // The one whose query and window this lane looks up.
+  __device__ static int lanes_row() {
+    const u32 thread = unhoisted(threadIdx.x);
+    return thread / kWarp * 16 + thread % 16;
+  }
+
+  // Each of a row's four lanes looks up one word of its mask, and they share them.
+  __device__ void hide_unseen(const Problem<C>& problem, int tile, Rows& rows) const {
+    const int first = tile * C::kTileTokens + lane_id() % Rows::kMaskWords * 32;
+    const auto look_up = [&](int row) {
+      const int first_token = problem.batch.mask.has_window() ? first_tokens[row] : 0;
+      return walk.current.visible(problem.batch, row, first, first_token).word[0];
+    };
+    const u32 mine[2] = {look_up(Rows::row(0)), look_up(Rows::row(1))};
+#pragma unroll
+    for (int i = 0; i < 2 * Rows::kMaskWords; ++i) {
+      const int half = i / Rows::kMaskWords, word = i % Rows::kMaskWords;
+      rows.hide(half, word, __shfl_sync(kAllLanes, mine[half], word, 4));
+    }
+  }
+
+  __device__ static void score(const Queries& queries, const Head& keys, Rows& rows) {
     const u32 lane = unhoisted(lane_id()), row = keys.address(lane % 8, lane / 8);
 #pragma unroll
     for (float& value : rows.scores) value = 0;
@@ -95,22 +145,12 @@ struct PortableGqa {
         u32 b[4], c[4];
         load_matrices(b, Head::along(row, 2 * k) + j * Head::kGroupBytes);
         load_matrices(c, Head::along(row, 2 * k) + (j + 1) * Head::kGroupBytes);
-        mma(T{}, rows.scores + 4 * j, rows.queries[k], b[0], b[1]);
-        mma(T{}, rows.scores + 4 * j + 4, rows.queries[k], c[0], c[1]);
-        mma(T{}, rows.scores + 4 * j, rows.queries[k + 1], b[2], b[3]);
-        mma(T{}, rows.scores + 4 * j + 4, rows.queries[k + 1], c[2], c[3]);
+        mma(Math{}, rows.scores + 4 * j, queries[k], b[0], b[1]);
+        mma(Math{}, rows.scores + 4 * j + 4, queries[k], c[0], c[1]);
+        mma(Math{}, rows.scores + 4 * j, queries[k + 1], b[2], b[3]);
+        mma(Math{}, rows.scores + 4 * j + 4, queries[k + 1], c[2], c[3]);
       }
     }
-  }
-
-  // Each of a row's four lanes looks up one window, and they share them.
-  __device__ void hide_unseen(const Batch<Grouped>& batch, const GqaInputs<T>& in, int tile, Rows& rows) const {
-    static_assert(GqaInputs<T>::kWindows == 4);
-    const int window = 4 * tile + lane_id() % 4;
-    const u32 mine[2] = {in.sees(batch, walk.current, rows.row(0), window),
-                         in.sees(batch, walk.current, rows.row(1), window)};
-#pragma unroll
-    for (int i = 0; i < 8; ++i) rows.hide(i / 4, i % 4, __shfl_sync(kAllLanes, mine[i / 4], i % 4, 4));
   }
 
   __device__ static void add_values(const Head& values, Rows& rows) {
@@ -118,25 +158,24 @@ struct PortableGqa {
 #pragma unroll
     for (int k = 0; k < Rows::kValueSteps; ++k) {
 #pragma unroll
-      for (int j = 0; j < kWidth / 8; j += 2) {
+      for (int j = 0; j < C::kWidth / 8; j += 2) {
         u32 b[4];
         load_matrices_transposed(b, Head::along(row, j) + 2 * k * Head::kGroupBytes);
-        mma(T{}, rows.sum + 4 * j, rows.weights[k], b[0], b[1]);
-        mma(T{}, rows.sum + 4 * j + 4, rows.weights[k], b[2], b[3]);
+        mma(Math{}, rows.sum + 4 * j, rows.weights[k], b[0], b[1]);
+        mma(Math{}, rows.sum + 4 * j + 4, rows.weights[k], b[2], b[3]);
       }
     }
   }
 };
 
-template <class T, int kWidth, int kSharedBytes>
-__global__ void __launch_bounds__(PortableGqa<T, kWidth>::kThreads, 1)
-    gqa_portable(const __grid_constant__ Batch<Grouped> batch, const __grid_constant__ GqaInputs<T> in,
-                 const __grid_constant__ Outputs<Grouped, T> out, Indices plan) {
-  auto& block = shared_memory<PortableGqa<T, kWidth>, kSharedBytes>();
+template <class C>
+__global__ void __launch_bounds__(C::kThreads, 1) gqa_portable(const __grid_constant__ Problem<C> problem) {
+  auto& block = shared_memory<PortableGqa<C>, C::kSharedBytes>();
   pdl_wait();
   pdl_trigger();
-  block.walk.start(batch, plan, out.cuts.data);
-  while (block.walk.advance(batch)) block.attend(batch, in, out);
+  problem.prefetch_likely_request();
+  block.walk.start(problem.batch, problem.plan, problem.out.split_points.data);
+  while (block.walk.advance(problem.batch)) block.attend(problem);
 }
 
 }  // namespace rtkernels::attention

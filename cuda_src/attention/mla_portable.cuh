@@ -1,107 +1,135 @@
 // tree_mla_attention for sm_80 and later, on mma.sync and cp.async, in under 99 KB of shared memory.
 //
-//   in      q [B, nodes, heads, 576], cache [pages, page size, 576] whose first 512 columns are the values too
+//   in      q [B, nodes, heads, 576], keys [pages, page size, 576] whose first 512 columns are the values too
 //   out     o [B, nodes, heads, 512] and lse, for whole units; partial results for merge_splits otherwise
-//   launch  (band, parts) blocks of 256 threads, one an SM
+//   launch  (unit_blocks, splits) blocks of eight warps, one an SM
 //   bad     a token beyond the table is hidden, and one on a page outside the cache reads as zeros
 //   PDL     touches no global memory before its wait
 //
-// Eight warps share a row tile: four *teams* of 16 rows, by two *sides*. A side holds 256 columns of the output and
-// half of the queries' 576, both in registers. So each side finds half of every score, the two add their halves through
+// Each 16 rows of the row tile have a pair of warps. Each of the two holds one span of the output, 256 columns, and
+// half of the queries' 576, both in registers. So each finds half of every score, the two add their halves through
 // shared memory, and both run the same softmax. The next tile is copied while this one is used.
 #pragma once
 
 #include <rtkernels/pdl.cuh>
 
-#include "outputs.cuh"
-#include "tiles.cuh"
+#include "problem.cuh"
 
 namespace rtkernels::attention {
 
-template <class T>
+template <class C>
 struct PortableMla {
-  static constexpr int kThreads = 256, kWarps = kThreads / kWarp;
-  // In 16-byte pieces: a side's columns, and where RoPE's begin.
-  static constexpr int kSidePieces = 32, kRopePiece = 64;
-  using Latents = Tile<Latent, 576>;
+  using Tiling = typename C::Tiling;
+  using Cache = typename C::Cache;
+  using Math = typename C::Math;
+  using Latents = Tile<C, C::kTileTokens>;
+  using Scores = float[C::kTileTokens / 2];
 
-  Latents tiles[2];
-  uint4 rope_queries[kWarps][2][kWarp];  // a side's last 32 columns, for which registers don't suffice
+  static constexpr int kWarps = C::kThreads / kWarp;
+  // In 16-byte pieces: a span's columns, and where RoPE's begin.
+  static constexpr int kSpanPieces = kSpan / 8, kRopePiece = 64;
+  static_assert(kWarps == 8 && C::kRows == 64 && C::kTileTokens == 32 && C::kWidth == 576 && C::kStages == 2);
+
+  Latents tiles[C::kStages];
+  uint4 rope_queries[kWarps][2][kWarp];  // a warp's last 32 columns, for which registers don't suffice
   float4 half_scores[kWarps][4][kWarp];
-  u32 visible[Latent::kRows];
-  SharedWalk<Latent> walk;
+  u32 visible[C::kRows];
+  float fp8_units[C::kRows];
+  SharedWalk<Tiling> walk;
 
-  __device__ void attend(const Batch<Latent>& batch, const Inputs<Latent, T>& in, const Outputs<Latent, T>& out) {
-    const Segment<Latent>& segment = walk.current;
-    float sum[128] = {};
-    OnlineSoftmax softmax;
+  __device__ void attend(const Problem<C>& problem) {
+    const Segment<Tiling>& segment = walk.current;
+    float sum[kSpan / 2] = {};
+    OnlineSoftmax<Math> softmax;
     if (!segment.empty()) {
-      const auto token = [](int tile) { return tile * Latent::kTokens + int(threadIdx.x / 8); };
-      int page = in.page_of(segment, token(segment.first_tile));
+      // An fp8 row takes half as many lanes, so only the first four warps copy.
+      const bool copies = !C::kFp8 || pair() < 2;
+      const auto token = [](int tile) { return tile * C::kTileTokens + int(threadIdx.x / kRowLanes<Cache>); };
+      const int first_tile = TileRange<C>(segment).first;
+      int page = problem.page_of(segment, token(first_tile));
       u32 queries[16][4];
-      load_queries(batch, in, queries);
-      in.copy_token(tiles[segment.first_tile % 2], token(segment.first_tile), page);
-      page = in.page_of(segment, token(segment.first_tile + 1));
+      load_queries(problem, queries);
+      if (copies) problem.copy_token(tiles[first_tile % 2], token(first_tile), page);
+      page = problem.page_of(segment, token(first_tile + 1));
 
 #pragma unroll 1
-      for (int tile = segment.first_tile; tile < segment.end_tile; ++tile) {
+      for (int tile = first_tile; tile < TileRange<C>(segment).end; ++tile) {
+        // 1. Wait for the tile, and look up its mask. A pair's barrier in score() comes before that is read.
         wait_for_copies();
+        if constexpr (C::kFp8) {
+          if (copies) tiles[tile & 1].template widen_rows<8, 3>(8 * warp_id());
+        }
         __syncthreads();
         // Each scheduler has two warps. One starts its copies before the scores and one after, so they overlap.
         const auto copy_next = [&] {
-          if (tile + 1 < segment.end_tile) in.copy_token(tiles[~tile & 1], token(tile + 1), page);
+          if (tile + 1 < TileRange<C>(segment).end) problem.copy_token(tiles[~tile & 1], token(tile + 1), page);
         };
-        if (team() < 2) copy_next();
-        const bool masked = tile >= segment.first_masked_tile();
+        if (pair() < 2) copy_next();
+        const bool masked = !covers_tile<C>(segment.unmasked, tile);
         if (const u32 thread = unhoisted(threadIdx.x); masked && thread % 4 == 0) {
-          visible[thread / 4] = in.visible(batch, segment, thread / 4, tile);  // its team syncs in score()
+          visible[thread / 4] = segment.visible(problem.batch, thread / 4, tile * C::kTileTokens).word[0];
         }
 
-        Scores<Latent> scores = {};
+        // 2. Scores, weights, and their products with the values.
+        Scores scores = {};
         score(tiles[tile & 1], queries, scores);
-        if (team() >= 2) copy_next();
+        if (!C::kFp8 && pair() >= 2) copy_next();
         if (masked) {
 #pragma unroll
-          for (int half = 0; half < 2; ++half)
-            hide_scores(scores, half, visible[16 * team() + unhoisted(fragment_row(half))]);
+          for (int half = 0; half < 2; ++half) hide_scores(scores, half, visible[row(half)]);
         }
         u32 weights[2][4];
-        float rescale[2];
-        softmax.raise_peaks(scores, in.scale_log2, rescale);
-        softmax.weigh<T>(scores, in.scale_log2, weights);
+        const RowPair scale = scales(problem), rescale = softmax.raise_peaks(scores, scale);
+        softmax.weigh(scores, scale, weights);
         rescale_rows(sum, rescale);
-        page = in.page_of(segment, token(tile + 2));
+        page = problem.page_of(segment, token(tile + 2));
         add_values(tiles[tile & 1], weights, sum);
       }
     }
-    store(batch, out, softmax, sum);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const RowEnd end = problem.row_end(segment, row(half));
+      problem.out.store_rows(end.target, end.whole, span(), sum, half,
+                             problem.finish_row(end, softmax, half, span() == 0));
+    }
   }
 
  private:
-  __device__ static int team() { return warp_id() / 2; }
-  __device__ static int side() { return warp_id() % 2; }
+  __device__ static int pair() { return warp_id() / 2; }
+  __device__ static int span() { return warp_id() % 2; }
+  __device__ static int row(int half) { return 16 * pair() + unhoisted(fragment_row(half)); }
+
+  __device__ RowPair scales(const Problem<C>& problem) const {
+    if constexpr (!C::kFp8) return {{problem.transform.scale, problem.transform.scale}};
+    return problem.transform.scales({{fp8_units[row(0)], fp8_units[row(1)]}});
+  }
 
   // The 64 queries pass through the two tiles on their way into registers.
-  __device__ void load_queries(const Batch<Latent>& batch, const Inputs<Latent, T>& in, u32 (&queries)[16][4]) {
+  __device__ void load_queries(const Problem<C>& problem, u32 (&queries)[16][4]) {
     const u32 thread = unhoisted(threadIdx.x);
 #pragma unroll
-    for (int i = 0; i < 2; ++i) in.copy_query(tiles[i], batch, walk.current, i * Latent::kTokens + thread / 8);
+    for (int i = 0; i < 2; ++i) problem.copy_query(tiles[i], walk.current, i * C::kTileTokens + thread / 8);
     wait_for_copies();
     __syncthreads();
-    const u32 row = tiles[team() / 2].address(team() % 2 * 16 + thread % 16, thread / 16 % 2);
+    if constexpr (C::kFp8) {
+      const float unit = tiles[pair() / 2].query_to_fp16(typename C::T{}, thread / 4 % C::kTileTokens);
+      if (thread % 4 == 0) fp8_units[thread / 4] = unit;
+      __syncthreads();
+    }
+    const u32 row = tiles[pair() / 2].address(pair() % 2 * 16 + thread % 16, thread / 16 % 2);
 #pragma unroll
     for (int k = 0; k < 16; ++k)
-      load_matrices(queries[k], Latents::along(Latents::along(row, side() * kSidePieces), 2 * k));
+      load_matrices(queries[k], Latents::along(Latents::along(row, span() * kSpanPieces), 2 * k));
 #pragma unroll
     for (int k = 0; k < 2; ++k) {
       u32 rope[4];
-      load_matrices(rope, Latents::along(row, kRopePiece + 4 * side() + 2 * k));
+      load_matrices(rope, Latents::along(row, kRopePiece + 4 * span() + 2 * k));
       rope_queries[warp_id()][k][lane_id()] = {rope[0], rope[1], rope[2], rope[3]};
     }
     __syncthreads();
   }
 
-  __device__ void score(const Latents& keys, const u32 (&queries)[16][4], Scores<Latent>& scores) {
+  __device__ void score(const Latents& keys, const u32 (&queries)[16][4], Scores& scores) {
     const u32 lane = unhoisted(lane_id()), row = keys.address(lane % 8, lane / 8);
     const auto add_32_columns = [&](u32 at, const u32(&first)[4], const u32(&second)[4]) {
 #pragma unroll
@@ -109,24 +137,25 @@ struct PortableMla {
         u32 b[4], c[4];
         load_matrices(b, at + j * Latents::kGroupBytes);
         load_matrices(c, at + (j + 1) * Latents::kGroupBytes);
-        mma(T{}, scores + 4 * j, first, b[0], b[1]);
-        mma(T{}, scores + 4 * j + 4, first, c[0], c[1]);
-        mma(T{}, scores + 4 * j, second, b[2], b[3]);
-        mma(T{}, scores + 4 * j + 4, second, c[2], c[3]);
+        mma(Math{}, scores + 4 * j, first, b[0], b[1]);
+        mma(Math{}, scores + 4 * j + 4, first, c[0], c[1]);
+        mma(Math{}, scores + 4 * j, second, b[2], b[3]);
+        mma(Math{}, scores + 4 * j + 4, second, c[2], c[3]);
       }
     };
     const uint4 r0 = rope_queries[warp_id()][0][lane_id()], r1 = rope_queries[warp_id()][1][lane_id()];
-    add_32_columns(Latents::along(row, kRopePiece + 4 * side()), {r0.x, r0.y, r0.z, r0.w}, {r1.x, r1.y, r1.z, r1.w});
+    add_32_columns(Latents::along(row, kRopePiece + 4 * span()), {r0.x, r0.y, r0.z, r0.w}, {r1.x, r1.y, r1.z, r1.w});
 #pragma unroll
     for (int k = 0; k < 16; k += 2) {
-      add_32_columns(Latents::along(Latents::along(row, side() * kSidePieces), 2 * k), queries[k], queries[k + 1]);
+      add_32_columns(Latents::along(Latents::along(row, span() * kSpanPieces), 2 * k), queries[k], queries[k + 1]);
     }
 
+    // Add the other warp's half.
 #pragma unroll
     for (int j = 0; j < 4; ++j) {
       half_scores[warp_id()][j][lane_id()] = {scores[4 * j], scores[4 * j + 1], scores[4 * j + 2], scores[4 * j + 3]};
     }
-    sync_some<2 * kWarp>(1 + team());
+    sync_some<2 * kWarp>(1 + pair());
 #pragma unroll
     for (int j = 0; j < 4; ++j) {
       const float4 other = half_scores[warp_id() ^ 1][j][lane_id()];
@@ -135,43 +164,30 @@ struct PortableMla {
     }
   }
 
-  __device__ static void add_values(const Latents& values, const u32 (&weights)[2][4], float (&sum)[128]) {
+  __device__ static void add_values(const Latents& values, const u32 (&weights)[2][4], float (&sum)[kSpan / 2]) {
     const u32 lane = unhoisted(lane_id());
-    const u32 row = Latents::along(values.address(lane % 16, lane / 16), side() * kSidePieces);
+    const u32 row = Latents::along(values.address(lane % 16, lane / 16), span() * kSpanPieces);
 #pragma unroll
     for (int k = 0; k < 2; ++k) {
 #pragma unroll
       for (int j = 0; j < 32; j += 2) {
         u32 b[4];
         load_matrices_transposed(b, Latents::along(row, j) + 2 * k * Latents::kGroupBytes);
-        mma(T{}, sum + 4 * j, weights[k], b[0], b[1]);
-        mma(T{}, sum + 4 * j + 4, weights[k], b[2], b[3]);
+        mma(Math{}, sum + 4 * j, weights[k], b[0], b[1]);
+        mma(Math{}, sum + 4 * j + 4, weights[k], b[2], b[3]);
       }
-    }
-  }
-
-  __device__ void store(const Batch<Latent>& batch, const Outputs<Latent, T>& out, const OnlineSoftmax& softmax,
-                        const float (&sum)[128]) {
-    const Segment<Latent>& segment = walk.current;
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int row = 16 * team() + unhoisted(fragment_row(half));
-      const auto [inverse, log2_sum] = softmax.total(half, row < segment.live_rows);
-      if (side() == 0) out.store_log2_sum(batch, segment, row, log2_sum);
-      out.store_rows(batch, segment, row, side(), sum, half, inverse);
     }
   }
 };
 
-template <class T, int kSharedBytes>
-__global__ void __launch_bounds__(PortableMla<T>::kThreads, 1)
-    mla_portable(const __grid_constant__ Batch<Latent> batch, const __grid_constant__ Inputs<Latent, T> in,
-                 const __grid_constant__ Outputs<Latent, T> out, Indices plan) {
-  auto& block = shared_memory<PortableMla<T>, kSharedBytes>();
+template <class C>
+__global__ void __launch_bounds__(C::kThreads, 1) mla_portable(const __grid_constant__ Problem<C> problem) {
+  auto& block = shared_memory<PortableMla<C>, C::kSharedBytes>();
   pdl_wait();
   pdl_trigger();
-  block.walk.start(batch, plan, out.cuts.data);
-  while (block.walk.advance(batch)) block.attend(batch, in, out);
+  problem.prefetch_likely_request();
+  block.walk.start(problem.batch, problem.plan, problem.out.split_points.data);
+  while (block.walk.advance(problem.batch)) block.attend(problem);
 }
 
 }  // namespace rtkernels::attention

@@ -1,7 +1,7 @@
-// plan_attention: the cuts of schedule.cuh, found once for all layers.
+// plan_attention: the split points of schedule.cuh, found once for all layers.
 //
-//   out     cuts [parts + 1, 2]
-//   launch  one warp for each cut
+//   out     points [splits + 1]
+//   launch  one warp for each point
 //   PDL     touches no global memory before its wait
 #pragma once
 
@@ -12,11 +12,12 @@
 namespace rtkernels::attention {
 
 template <class Tiling>
-__global__ void __launch_bounds__(kWarp) plan_attention(const __grid_constant__ Batch<Tiling> batch, Array<Cut> cuts) {
+__global__ void __launch_bounds__(kWarp)
+    plan_attention(const __grid_constant__ Batch<Tiling> batch, Array<SplitPoint> points) {
   pdl_wait();
   pdl_trigger();
-  const Cut cut = find_cut(batch, blockIdx.x);
-  if (lane_id() == 0) cuts.data[blockIdx.x] = cut;
+  const SplitPoint point = find_split_point(batch, blockIdx.x);
+  if (lane_id() == 0) points.data[blockIdx.x] = point;
 }
 
 }  // namespace rtkernels::attention

@@ -1,27 +1,40 @@
-// Who computes what. docs/attention-kernels.md draws this.
+// Who computes what: a split-KV schedule, balanced on the device. docs/attention-kernels.md draws it.
 //
-// The nodes x group query rows of each KV head are cut into *row tiles*, and a request's tokens into *tiles*. `band`
-// neighbouring row tiles make a *unit*, which `band` blocks walk side by side, so that each tile comes from DRAM once.
-// The units' tiles, request after request, form one line of work. *Cuts* divide that line evenly among `parts` such
-// teams. What a part holds of one unit is a *segment*.
+// The query rows of each KV head, nodes x group of them, are cut into *row tiles*. A block holds one at a time. A few
+// neighbouring row tiles of one request make a *work unit*, whose blocks walk the request's tokens together, so that
+// each token comes from DRAM once and from L2 after that.
 //
-// Any ascending cuts cover the work exactly once, so cuts made for other lengths are still right, only less even.
+// Laid end to end, the units' tokens form one line of work. *Split points* divide that line into *splits* of equal
+// cost, and each split has its own row of blocks in the grid. What one split holds of one unit is a *segment*.
+//
+// Any ascending split points cover the work exactly once, so those found for other lengths are still right.
 #pragma once
 
-#include "../common/warp.cuh"
-#include "tilings.cuh"
+#include "config.cuh"
+#include "mask.cuh"
 
 namespace rtkernels::attention {
 
-// What decides the cuts.
+// Divides numbers below 2^31 in three instructions. A block's first loads wait for several such divisions.
+struct Divisor {
+  int value;
+  u32 multiplier, shift;  // 2^(31 + shift) / value rounded up, and log2(value) rounded up
+
+  __device__ u32 divide(u32 number) const { return __umulhi(2 * number, multiplier) >> shift; }
+};
+
+// What decides the schedule. The grid is (unit_blocks, splits).
 template <class Tiling>
 struct Batch {
   Indices prefix_lens, sizes;
-  int requests, nodes;
-  int group;     // query heads for each KV head
-  int capacity;  // tokens that a row of the block table can name
-  int band, units_a_request, parts;
-  int kv_heads;
+  Mask<Tiling> mask;
+  int requests, nodes, kv_heads;
+  Divisor group;           // query heads for each KV head
+  Divisor tiles_per_head;  // row tiles of one KV head
+  Divisor units_per_request;
+  int capacity;     // tokens that a row of the block table can name
+  int unit_blocks;  // row tiles in a work unit
+  int splits;
 
   struct Lengths {
     int prefix, size;  // both 0 for a padding request
@@ -29,56 +42,66 @@ struct Batch {
 
   __device__ Lengths lengths(int request) const {
     const i64 prefix = prefix_lens(request), size = sizes(request);
-    return {clamp(prefix, 0, capacity), prefix < 0 ? 0 : clamp(size, 0, nodes)};
+    return {clamp(prefix, 0, capacity), prefix < 0 ? 0 : mask.is_tree() ? clamp(size, 0, nodes) : nodes};
   }
 
   // Those of one KV head, for this many nodes.
-  __device__ u32 row_tiles(int size) const { return ceil_div<u32>(size * group, Tiling::kRows); }
+  __device__ u32 row_tiles(int size) const { return ceil_div<u32>(size * group.value, Tiling::kRows); }
 
   // Units that hold a row in use. They come first.
-  __device__ int busy_units(int size) const {
-    if constexpr (Tiling::kGrouped) return ceil_div<u32>(row_tiles(size) * kv_heads, band);
-    return ceil_div<u32>(size * group, band * Tiling::kRows);
+  __device__ int busy_units(int size) const { return ceil_div<u32>(row_tiles(size) * kv_heads, unit_blocks); }
+
+  // A block starts with a chain of loads: its split, its request's lengths, its pages. The first names the request, but
+  // this is the one that the split begins in if all are of one length, so its lengths can be prefetched meanwhile.
+  __device__ int likely_request(int split) const { return int(__fdividef(split + 0.5f, splits) * requests); }
+
+  __device__ void prefetch_lengths(int request) const {
+    if (prefix_lens.bytes) prefix_lens.prefetch(request, 0, 0);
+    if (sizes.bytes) sizes.prefetch(request, 0, 0);
   }
+
+  // A request's work begins with the step that holds the first token of its root's window.
+  __device__ int first_step(int prefix) const { return u32(mask.window_start(prefix)) / Tiling::kStepTokens; }
 };
 
-// The work before a cut is all earlier units, and this unit's first `tile` tiles.
-struct alignas(8) Cut {
-  int unit, tile;
+// The work before a split point is all earlier units, and this unit's first `step` steps.
+struct alignas(8) SplitPoint {
+  int unit, step;
 };
 
-// A request's stretch of the line, in tiles' worth of time. A unit with no row in use only writes zeros, and costs 1.
+// A request's share of the line of work. A unit with no row in use only writes zeros, and costs 1.
 template <class Tiling>
-struct Stretch {
+struct RequestWork {
   static constexpr int kSegmentCost = Tiling::kSegmentCost;
 
-  int tiles, busy_units;
-  i64 length;
+  int steps, busy_units;
+  i64 cost;
 
-  __device__ Stretch(const Batch<Tiling>& batch, int request) {
+  __device__ RequestWork(const Batch<Tiling>& batch, int request) {
     const auto [prefix, size] = batch.lengths(request);
-    tiles = ceil_div<u32>(prefix + size, Tiling::kTokens);
-    busy_units = size == batch.nodes ? batch.units_a_request : batch.busy_units(size);
-    length = i64(busy_units) * (tiles + kSegmentCost - 1) + batch.units_a_request;
+    steps = ceil_div<u32>(prefix + size, Tiling::kStepTokens) - batch.first_step(prefix);
+    busy_units = size == batch.nodes ? batch.units_per_request.value : batch.busy_units(size);
+    cost = i64(busy_units) * (steps + kSegmentCost - 1) + batch.units_per_request.value;
   }
 
-  // The cut `offset` into the stretch. One within `slack` tiles of a unit's end moves there, and so splits nothing.
-  __device__ Cut cut(i64 offset, int slack) const {
-    const int unit_length = tiles + kSegmentCost;
-    if (const i64 beyond = offset - i64(busy_units) * unit_length; beyond >= 0) return {busy_units + int(beyond), 0};
-    const int unit = offset / unit_length, tile = offset - i64(unit) * unit_length - kSegmentCost / 2;
-    if (tile > slack && tiles - tile > slack) return {unit, tile};
-    return {unit + (2 * tile > tiles), 0};
+  // The point `offset` into this work. One within `slack` steps of a unit's end moves there, and so splits nothing.
+  __device__ SplitPoint point_at(i64 offset, int slack) const {
+    const int unit_cost = steps + kSegmentCost;
+    if (const i64 beyond = offset - i64(busy_units) * unit_cost; beyond >= 0) return {busy_units + int(beyond), 0};
+    const int unit = offset / unit_cost, step = offset - i64(unit) * unit_cost - kSegmentCost / 2;
+    if (step > slack && steps - step > slack) return {unit, step};
+    return {unit + (2 * step > steps), 0};
   }
 };
 
-// The cut at which `part` begins. One warp calls this; each lane measures a run of requests.
+// The point at which `split` begins. One whole warp calls this.
 template <class Tiling>
-__device__ Cut find_cut(const Batch<Tiling>& batch, int part) {
+__device__ SplitPoint find_split_point(const Batch<Tiling>& batch, int split) {
+  // Each lane costs a run of requests, and a scan places the runs on the line.
   const int run = ceil_div(batch.requests, kWarp), first = lane_id() * run, end = min(first + run, batch.requests);
   i64 mine = 0;
 #pragma unroll 4
-  for (int request = first; request < end; ++request) mine += Stretch(batch, request).length;
+  for (int request = first; request < end; ++request) mine += RequestWork(batch, request).cost;
   i64 through_mine = mine;
 #pragma unroll
   for (int step = 1; step < kWarp; step *= 2) {
@@ -86,61 +109,65 @@ __device__ Cut find_cut(const Batch<Tiling>& batch, int part) {
     if (lane_id() >= step) through_mine += below;
   }
 
+  // The lane whose run holds the point walks to its request. A split that isn't needed begins at the end of the line.
   const i64 total = __shfl_sync(kAllLanes, through_mine, kWarp - 1);
-  const int parts = clamp(total / Tiling::kShortestPart, 1, batch.parts);
-  i64 offset = total * part / parts - (through_mine - mine);
-  Cut cut = {batch.requests * batch.units_a_request, 0};
-  const bool here = part < parts && 0 <= offset && offset < mine;
+  const int splits = clamp(total / Tiling::kShortestSplit, 1, batch.splits);
+  i64 offset = total * split / splits - (through_mine - mine);
+  SplitPoint point = {batch.requests * batch.units_per_request.value, 0};
+  const bool here = split < splits && 0 <= offset && offset < mine;
 #pragma unroll 1
   for (int request = first; here; ++request) {
-    const Stretch stretch(batch, request);
-    if (offset < stretch.length) {
-      cut = stretch.cut(offset, Tiling::kLeastSlack + int(float(total) / (64 * parts)));
-      cut.unit += request * batch.units_a_request;
+    const RequestWork work(batch, request);
+    if (offset < work.cost) {
+      point = work.point_at(offset, Tiling::kLeastSlack + int(float(total) / (64 * splits)));
+      point.unit += request * batch.units_per_request.value;
       break;
     }
-    offset -= stretch.length;
+    offset -= work.cost;
   }
   const int owner = max(__ffs(__ballot_sync(kAllLanes, here)) - 1, 0);
-  return {__shfl_sync(kAllLanes, cut.unit, owner), __shfl_sync(kAllLanes, cut.tile, owner)};
+  return {__shfl_sync(kAllLanes, point.unit, owner), __shfl_sync(kAllLanes, point.step, owner)};
 }
 
-// kRows query rows of one KV head. Row r is head r % group of node r / group.
+// The row tile that this block has in a unit: kRows query rows of one KV head.
 template <class Tiling>
 struct RowTile : Tiling::KvHead {
   int request, first_row;
   int live_rows;  // those of nodes in use; the rest get zeros. May be negative, or above kRows.
   int prefix, size;
 
-  __device__ RowTile(const Batch<Tiling>& batch, int unit, int member) {
-    request = u32(unit) / batch.units_a_request;
+  __device__ RowTile(const Batch<Tiling>& batch, int unit) {
+    request = batch.units_per_request.divide(unit);
     // Later rows see more of the tree. Every other unit is mirrored, so that no block keeps getting those.
-    if (Tiling::kGrouped && unit % 2) member = batch.band - 1 - member;
-    const int index = (unit - request * batch.units_a_request) * batch.band + member;
+    const int block = unhoisted(blockIdx.x),
+              member = Tiling::kGrouped && unit % 2 ? batch.unit_blocks - 1 - block : block;
+    const int index = (unit - request * batch.units_per_request.value) * batch.unit_blocks + member;
     first_row = index * Tiling::kRows;
     const auto lengths = batch.lengths(request);
     prefix = lengths.prefix, size = lengths.size;
     if constexpr (Tiling::kGrouped) first_row = find_head(batch, index) * Tiling::kRows;
-    live_rows = size * batch.group - first_row;
+    live_rows = size * batch.group.value - first_row;
   }
 
   // Those that the output has. May be negative.
   __device__ int rows(const Batch<Tiling>& batch) const {
-    return min(batch.nodes * batch.group - first_row, Tiling::kRows);
+    return min(batch.nodes * batch.group.value - first_row, Tiling::kRows);
   }
 
-  // The query head of the KV head's row `row`, which belongs to `node`.
-  __device__ u32 head(const Batch<Tiling>& batch, u32 row, u32 node) const {
-    return row - node * batch.group + this->kv_head * batch.group;
+  // The node and the query head of the tile's row `row`. Row r of a KV head is head r % group of node r / group.
+  __device__ u32 node(const Batch<Tiling>& batch, int row) const { return batch.group.divide(first_row + row); }
+  __device__ u32 head(const Batch<Tiling>& batch, int row) const {
+    return first_row + row + (this->kv_head - node(batch, row)) * batch.group.value;
   }
 
  private:
-  // A request's row tiles go head by head: first those in use, then the others, then any that only fill the last band.
-  // Returns the place within its head.
+  // A request's row tiles go head by head: first those in use, then the others, then any that only fill the last unit.
+  // Sets kv_head, and returns the tile's place within that head.
   __device__ int find_head(const Batch<Tiling>& batch, u32 index) {
-    const u32 all = batch.row_tiles(batch.nodes), busy = batch.row_tiles(size);
+    const u32 all = batch.tiles_per_head.value, busy = batch.row_tiles(size);
     this->kv_head = 0;
     if (index >= all * batch.kv_heads) return all;
+    if (busy == all) return index - (this->kv_head = batch.tiles_per_head.divide(index)) * all;
     const bool idle = index >= busy * batch.kv_heads;
     const u32 each = idle ? all - busy : busy, among = idle ? index - busy * batch.kv_heads : index;
     this->kv_head = among / each;
@@ -149,7 +176,7 @@ struct RowTile : Tiling::KvHead {
 };
 
 // A segment that isn't a whole unit leaves a partial result. A block has at most two: one for a unit that an earlier
-// part began, and one for a unit that a later part ends.
+// split began, and one for a unit that it opens and a later split ends.
 enum Piece : int { kWhole = -1, kContinued = 0, kOpening = 1 };
 
 __device__ inline int partial_slot(int block, Piece piece) { return 2 * block + piece; }
@@ -160,46 +187,64 @@ struct Segment : RowTile<Tiling> {
   using Rows = RowTile<Tiling>;
   using Rows::first_row, Rows::live_rows, Rows::prefix, Rows::size;
 
-  int tokens;  // none beyond is read: an ancestor never comes after its node
-  int first_tile, end_tile;
+  TokenRange tokens;    // no other is read
+  TokenRange unmasked;  // all rows see these
   Piece piece;
 
-  __device__ Segment(const Batch<Tiling>& batch, int unit, Cut begin, Cut end) : Rows(batch, unit, blockIdx.x) {
-    const int nodes = min(size, int(u32(first_row + Tiling::kRows - 1) / batch.group) + 1);
-    tokens = live_rows > 0 ? min(prefix + nodes, batch.capacity) : 0;
-    first_tile = unit == begin.unit ? begin.tile : 0;
-    end_tile = min(ceil_div(tokens, Tiling::kTokens), unit == end.unit ? end.tile : 0x7fffffff);
-    piece = first_tile > 0 ? kContinued : unit == end.unit ? kOpening : kWhole;
+  __device__ Segment(const Batch<Tiling>& batch, int unit, SplitPoint begin, SplitPoint end) : Rows(batch, unit) {
+    const int first_node = this->node(batch, 0), last_node = min(int(this->node(batch, Tiling::kRows - 1)), size - 1);
+    tokens = batch.mask.seen_by_any(prefix, size, first_node, last_node);
+    tokens.end = live_rows > 0 ? min(tokens.end, batch.capacity) : 0;
+
+    const auto token_at = [&](SplitPoint point) {
+      return int(min(u32(batch.first_step(prefix) + point.step) * Tiling::kStepTokens, u32(tokens.end)));
+    };
+    piece = unit == begin.unit && begin.step > 0 ? kContinued : unit == end.unit ? kOpening : kWhole;
+    if (piece == kContinued) tokens.begin = max(tokens.begin, token_at(begin));
+    if (unit == end.unit) tokens.end = token_at(end);
+
+    unmasked = batch.mask.seen_by_all(prefix, size, first_node, last_node);
+    if constexpr (Tiling::kGrouped) unmasked.end = min(unmasked.end, tokens.end);  // a block may outrun its table
   }
 
-  __device__ bool empty() const { return first_tile >= end_tile; }
+  __device__ bool empty() const { return tokens.empty(); }
 
-  // Tiles before this one hold only the prefix, which every row sees.
-  __device__ int first_masked_tile() const { return prefix / Tiling::kTokens; }
+  // Where the window of `row` begins, if there is one.
+  __device__ int first_token(const Batch<Tiling>& batch, int row) const {
+    return row < live_rows ? batch.mask.first_token(this->request, prefix, this->node(batch, row)) : 0;
+  }
+
+  // Which tokens `row` sees from `first` on, if its window begins at `first_token`.
+  template <int kWords = 1>
+  __device__ MaskWords<kWords> visible(const Batch<Tiling>& batch, int row, int first, int first_token = 0) const {
+    const int node = this->node(batch, row);
+    const int end = row < live_rows ? min(batch.mask.sight_end(prefix, size, node), tokens.end) : 0;
+    return batch.mask.template visible<kWords>(this->request, prefix, node, {first_token, end}, first);
+  }
 };
 
-// A block's two cuts, in shared memory. The grid is (band, parts).
-struct Part {
-  Cut cuts[2];
+// A block's split, in shared memory.
+struct Split {
+  SplitPoint points[2];
 
-  // Takes them from `plan` if there is one, and else finds them, and leaves them in `found` for the merge.
+  // Takes its two ends from `plan` if there is one, and else finds them. They are left in `for_merge` too.
   template <class Tiling>
-  __device__ void load(const Batch<Tiling>& batch, const Indices& plan, Cut* found) {
-    if (const int side = warp_id(); side < 2) {
-      const int part = blockIdx.y + side;
-      const Cut cut = plan.bytes ? static_cast<const Cut*>(plan.data)[part] : find_cut(batch, part);
-      if (lane_id() == 0) cuts[side] = cut;
-      if (lane_id() == 0 && blockIdx.x == 0 && (side == 1 || part == 0)) found[part] = cut;
+  __device__ void load(const Batch<Tiling>& batch, const Array<const SplitPoint>& plan, SplitPoint* for_merge) {
+    if (const int end = warp_id(); end < 2) {
+      const int split = blockIdx.y + end;
+      const SplitPoint point = plan.data ? plan.data[split] : find_split_point(batch, split);
+      if (lane_id() == 0) points[end] = point;
+      if (lane_id() == 0 && blockIdx.x == 0 && (end == 1 || split == 0)) for_merge[split] = point;
     }
     __syncthreads();
   }
 
-  __device__ int first_unit() const { return cuts[0].unit; }
-  __device__ int end_unit() const { return cuts[1].unit + (cuts[1].tile > 0); }
+  __device__ int first_unit() const { return points[0].unit; }
+  __device__ int end_unit() const { return points[1].unit + (points[1].step > 0); }
 
   template <class Tiling>
   __device__ Segment<Tiling> segment(const Batch<Tiling>& batch, int unit) const {
-    return {batch, unit, cuts[0], cuts[1]};
+    return {batch, unit, points[0], points[1]};
   }
 
   template <class Tiling, class Body>
@@ -211,17 +256,17 @@ struct Part {
 
 // The same walk for a kernel whose registers are full: its place is in shared memory too, and all threads go together.
 template <class Tiling>
-struct SharedWalk : Part {
+struct SharedWalk : Split {
   Segment<Tiling> current;
   int next_unit;
 
-  __device__ void start(const Batch<Tiling>& batch, const Indices& plan, Cut* found) {
-    load(batch, plan, found);
+  __device__ void start(const Batch<Tiling>& batch, const Array<const SplitPoint>& plan, SplitPoint* for_merge) {
+    load(batch, plan, for_merge);
     if (threadIdx.x == 0) next_unit = first_unit();
     __syncthreads();
   }
 
-  // False once the part is done. No thread passes before all have finished the segment before.
+  // False once the split is done. No thread passes before all have finished the segment before.
   __device__ bool advance(const Batch<Tiling>& batch) {
     const int unit = next_unit;
     __syncthreads();

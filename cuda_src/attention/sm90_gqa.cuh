@@ -1,222 +1,296 @@
-// tree_attention for Hopper, on wgmma and TMA. Its contract is gqa_portable.cuh's, but for the launch:
+// tree_attention and block_attention for Hopper, on wgmma and TMA. The contract is gqa_portable.cuh's, but for:
 //
-//   launch  (band, parts) blocks of 384 threads, one an SM. `keys` and `values` describe the caches as
-//           [page][KV head][token][column], in boxes of 64 columns by a page's tokens, but at most 32.
+//   launch  (unit_blocks, splits) blocks of three warpgroups, one an SM. `keys` and `values` describe 16-bit caches as
+//           [page][KV head][token][column], in boxes of 64 columns by a page's tokens, but at most kBoxTokens.
 //
-// A loader warpgroup streams each segment's queries, and then its keys and values in turn, through a ring of six tiles.
-// Two more warpgroups, the *sides*, hold 64 rows each. They take turns at the tensor cores:
+// A producer warpgroup streams each segment through a ring of slots: its queries, and then keys and values in turn. It
+// alone follows the schedule, the pages and the mask, and leaves a note in each slot of what it found. Two consumer
+// warpgroups hold 64 rows each, and take turns at the tensor cores, so that one's softmax overlaps the other's
+// products:
 //
-//   side 0  | q k^T 1, values 0 | softmax 1         | q k^T 2, values 1 | softmax 2         |
-//   side 1  | softmax 0         | q k^T 1, values 0 | softmax 1         | q k^T 2, values 1 |
+//   consumer 0  | q k^T 1, values 0 | softmax 1         | q k^T 2, values 1 | softmax 2         |
+//   consumer 1  | softmax 0         | q k^T 1, values 0 | softmax 1         | q k^T 2, values 1 |
 #pragma once
 
 #include <rtkernels/pdl.cuh>
 
-#include "../common/sm90.cuh"
 #include "gqa.cuh"
+#include "sm90_ring.cuh"
 
 namespace rtkernels::attention {
 
-constexpr int kLeastTmaShift = 4;  // pages under 16 tokens are gathered faster than TMA takes their boxes
-
-template <class T, int kWidth>
+template <class C>
 struct HopperGqa {
-  static constexpr int kThreads = 3 * kWarpgroup, kStages = 6, kSideRows = 64, kWindows = GqaInputs<T>::kWindows;
-  using Head = Tile<Grouped, kWidth>;
-  using Rows = GqaRows<T, kWidth>;
-  using Ring = RingPosition<kStages>;
+  using Tiling = typename C::Tiling;
+  using Cache = typename C::Cache;
+  using Math = typename C::Math;
+  using Head = Tile<C, C::kTileTokens>;
+  using QueryTile = Tile<C, C::kRows>;
+  using Rows = GqaRows<C>;
+  using Position = RingPosition<C::kStages>;
 
-  Head tiles[kStages];
-  u32 visible[kStages][kWindows][Grouped::kRows];  // with the keys of a tile that reaches past the prefix
-  Barrier tile_full[kStages], tile_free[kStages];
-  Part part;
+  // The consumers take the queries from the ring into registers. Wide heads leave no registers for them, so theirs stay
+  // in a buffer of their own, which wgmma reads, and their slot holds only a note.
+  static constexpr bool kWide = C::kWidth > 128;
+  using Feed = Producer<C, kWide ? 1 : 2, 2>;
+  static constexpr int kConsumerRows = 64, kWarpTokens = Feed::kWarpTokens;
+  static constexpr int kValueColumns = kWide ? 128 : C::kWidth;  // of one wgmma
+  static_assert(C::kThreads == 3 * kWarpgroup && C::kRows == 2 * kConsumerRows && C::kBoxTokens == kWarpTokens);
+  static_assert(kWide || sizeof(QueryTile) == sizeof(Head));
 
-  __device__ void init() {
-    // Each loader thread arrives twice at a tile: once itself, and once through its copies.
-    if (threadIdx.x < kStages) tile_full[threadIdx.x].init(2 * kWarpgroup), tile_free[threadIdx.x].init(2 * kWarpgroup);
-    fence_async_proxy();
-  }
+  union Note {
+    struct {
+      int tiles;   // if 0, the segment's only other slot holds a note of last values
+      bool alone;  // whether consumer 0 holds all the head's rows
+    } queries;
+    struct {
+      MaskWords<Rows::kMaskWords> visible[C::kRows];  // only if it is masked
+      bool masked;
+      bool gathered;  // whether it, or the values before it, came by cp.async, which wgmma sees only after a fence
+    } keys;
+    struct {
+      RowEnd ends[C::kRows];
+      bool more;  // whether another segment follows
+    } last_values;
+  };
 
-  // For each tile, a thread looks up one token's page and one row's mask, and a warp loads its own 32 tokens.
-  __device__ void load(const Batch<Grouped>& batch, const GqaInputs<T>& in, const TensorMap& keys,
-                       const TensorMap& values) {
-    Ring ring;
-    const int thread = threadIdx.x % kWarpgroup;
-    part.for_each_segment(batch, [&](const Segment<Grouped>& segment) {
-      if (segment.empty()) return;
-      int token = segment.first_tile * Grouped::kTokens + thread, page = in.page_of(segment, token);
-      tile_free[ring.slot].wait(ring.lap ^ 1);
-#pragma unroll 2
-      for (int first = 0; first < Grouped::kRows; first += kWarpgroup / 8) {
-        in.copy_query(tiles[ring.slot], batch, segment, first + thread / 8);
+  Head tiles[C::kStages];
+  u8 wide_queries[kWide ? sizeof(QueryTile) : 16];
+  Note notes[C::kStages];
+  RingBarriers<C> barriers;
+  Split split;
+
+  // A thread looks after one row's query, mask and end, and a warp fetches a quarter of each tile's tokens.
+  __device__ void produce(const Problem<C>& problem, const TensorMap& keys, const TensorMap& values) {
+    Feed feed{tiles, barriers};
+    const auto row = [] { return int(unhoisted(threadIdx.x) % kWarpgroup); };
+#pragma unroll 1
+    for (int unit = split.first_unit(); unit < split.end_unit(); ++unit) {
+      const Segment<Tiling> segment = split.segment(problem.batch, unit);
+      const TileRange<C> range(segment);
+      int token = range.first * C::kTileTokens + row() / kWarp * kWarpTokens + row() % kWarpTokens;
+      int page = problem.page_of(segment, token), first_token = -1;
+
+      // 1. The queries, while the first page is on its way. Their own buffer is free once the last keys are.
+      feed.acquire();
+      if (!segment.empty()) {
+        if constexpr (kWide) feed.wait_until_freed(2);
+        problem.template copy_queries<kWarp>(query_tile(feed.ring.slot), segment, row());
       }
-      tile_full[ring.slot].arrive_after_copies();
-      hand_over(ring);
+      if (row() == 0) {
+        const bool alone = segment.first_row == 0 && segment.live_rows <= kConsumerRows;
+        notes[feed.ring.slot].queries = {segment.empty() ? 0 : range.end - range.first, alone};
+      }
+      feed.template commit_gathered<typename C::T>();
 
+      // 2. Keys and values in turn. The notes are written once the copies are under way. An empty segment only ends.
+      const u64 policy = l2_policy(problem.batch.row_tiles(segment.size) == 1);
+      const int end = 2 * range.end;
 #pragma unroll 1
-      for (int tile = segment.first_tile; tile < segment.end_tile; ++tile, token += Grouped::kTokens) {
-        const int next_page = in.page_of(segment, token + Grouped::kTokens);
-        const u64 policy = l2_policy(batch.row_tiles(segment.size) == 1);
-        const auto fill = [&](const Array<const T>& cache, const TensorMap& map) {
-          tile_free[ring.slot].wait(ring.lap ^ 1);
-          if (by_tma(in, segment, tile)) return load_boxes(ring.slot, in, map, segment.kv_head, token, page, policy);
-          in.template copy_tokens<kWarp>(tiles[ring.slot], cache, segment.kv_head, token, page, policy);
-          tile_full[ring.slot].arrive_after_copies();
-        };
-        fill(in.cache, keys);
-#pragma unroll 1
-        for (int i = 0; i < kWindows && tile >= segment.first_masked_tile(); ++i) {
-          visible[ring.slot][i][thread] = in.sees(batch, segment, thread, kWindows * tile + i);
+      for (int step = segment.empty() ? end - 1 : 2 * range.first; step < end; ++step) {
+        const int tile = step >> 1;
+        const bool are_keys = step % 2 == 0, boxed = by_tma(problem, segment, tile);
+        Head& to = feed.acquire();
+        if (boxed) {
+          load_boxes(problem, to, feed.full(), are_keys ? keys : values, segment.kv_head, token, page, policy);
+        } else if (!segment.empty()) {
+          const auto& cache = are_keys ? problem.keys : problem.values;
+          problem.template copy_tokens<kWarpTokens>(to, cache, segment.kv_head, token, page, policy);
         }
-        hand_over(ring);
-        fill(in.values, values);
-        hand_over(ring);
-        page = next_page;
+
+        Note& note = notes[feed.ring.slot];
+        if (are_keys) {
+          const bool masked = !covers_tile<C>(segment.unmasked, tile);
+          if (masked) {
+            if (first_token < 0)
+              first_token = problem.batch.mask.has_window() ? segment.first_token(problem.batch, row()) : 0;
+            note.keys.visible[row()] =
+                segment.template visible<Rows::kMaskWords>(problem.batch, row(), tile * C::kTileTokens, first_token);
+          }
+          const bool after_gathered = tile > range.first && !by_tma(problem, segment, tile - 1);
+          if (row() == 0) note.keys.masked = masked, note.keys.gathered = !boxed || after_gathered;
+        } else if (step == end - 1) {
+          note.last_values.ends[row()] = problem.row_end(segment, row());
+          if (row() == 0) note.last_values.more = unit + 1 < split.end_unit();
+        } else {
+          token += C::kTileTokens, page = problem.page_of(segment, token);
+        }
+        boxed ? feed.commit_boxes() : feed.template commit_gathered<Cache>();
       }
-    });
-    wait_for_copies();
+    }
+    feed.finish();
   }
 
-  __device__ void attend(const Batch<Grouped>& batch, const GqaInputs<T>& in, const Outputs<Grouped, T>& out,
-                         int side) {
-    Ring ring;
-    if (side == 1) pass_turn(side);
-    part.for_each_segment(batch, [&](const Segment<Grouped>& segment) {
+  __device__ void consume(const Problem<C>& problem, int consumer) {
+    Position ring;
+    if (consumer == 1) pass_turn(consumer);
+#pragma unroll 1
+    for (bool more = split.first_unit() < split.end_unit(); more;) {
       Rows rows;
-      // Beside other row tiles of its head, side 1 works even with no row in use. Otherwise this block would run ahead
-      // of theirs by more than L2 holds, and the tokens would come from DRAM twice.
-      const bool alone = segment.first_row == 0 && segment.live_rows <= kSideRows;
-      if (!segment.empty() && alone && side == 1) {
-        let_pass(ring, 1 + 2 * (segment.end_tile - segment.first_tile));
-      } else if (!segment.empty()) {
-        const u32 queries = take(ring);
-        rows.take_queries(tiles[queries]);
-        fence_async_proxy();
-        tile_free[queries].arrive();
+      const u32 query_slot = take(ring);
+      const int tile_count = __shfl_sync(kAllLanes, notes[query_slot].queries.tiles, 0);  // known to be uniform
+      const bool alone = __any_sync(kAllLanes, notes[query_slot].queries.alone);
 
-        int tile = segment.first_tile;
-        u32 keys = multiply<false, true>(ring, rows, side, alone, !by_tma(in, segment, tile));
+      // If consumer 0 is alone, consumer 1 only frees slots. Beside other row tiles of its head it works even with no
+      // row in use. Otherwise this block would run ahead of theirs by more than L2 holds, and the tokens would come
+      // from DRAM twice.
+      u32 slot = query_slot;
+      if (tile_count == 0 || (alone && consumer == 1)) {
 #pragma unroll 1
-        while (true) {
-          if (tile >= segment.first_masked_tile()) hide_unseen(keys, rows);
-          tile_free[keys].arrive();
-          rows.weigh(in.scale_log2);
-          if (++tile == segment.end_tile) break;
-          keys = multiply<true, true>(ring, rows, side, alone, !by_tma(in, segment, tile));
-        }
-        multiply<true, false>(ring, rows, side, alone, !by_tma(in, segment, tile - 1));
+        for (int left = max(2 * tile_count, 1); left > 0; --left) barriers.free[slot].arrive(), slot = take(ring);
+      } else {
+        slot = attend(problem, ring, rows, query_slot, tile_count, Turns{consumer, alone});
       }
-      rows.store(batch, out, segment);
-    });
-    if (side == 0) take_turn(side);  // the last one that side 1 passed on
+
+      const auto& note = notes[slot].last_values;
+      const RowEnd ends[2] = {note.ends[Rows::row(0)], note.ends[Rows::row(1)]};
+      more = __any_sync(kAllLanes, note.more);
+      barriers.free[slot].arrive();
+      rows.store(problem, 0, ends[0]), rows.store(problem, 1, ends[1]);
+    }
+    if (consumer == 0) take_turn(consumer);  // the last one that consumer 1 passed on
   }
 
  private:
-  __device__ static void take_turn(int side) { sync_some<2 * kWarpgroup>(1 + side); }
-  __device__ static void pass_turn(int side) { arrive_some<2 * kWarpgroup>(2 - side); }
+  // Named barriers: 1 and 2 are the consumers' turns, and 3 and 4 each join one consumer's warps.
+  __device__ static void take_turn(int consumer) { sync_some<2 * kWarpgroup>(1 + consumer); }
+  __device__ static void pass_turn(int consumer) { arrive_some<2 * kWarpgroup>(2 - consumer); }
+  __device__ static void sync_consumer(int consumer) { sync_some<kWarpgroup>(3 + consumer); }
 
-  // TMA can't leave rows out. A tile that it doesn't take is gathered row by row, and so are all that follow one.
-  __device__ static bool by_tma(const GqaInputs<T>& in, const Segment<Grouped>& segment, int tile) {
-    return (tile + 1) * Grouped::kTokens <= segment.tokens && in.page_shift >= kLeastTmaShift;
+  struct Turns {
+    int consumer;
+    bool alone;  // it then needn't wait for its turn
+  };
+
+  __device__ QueryTile& query_tile(u32 slot) {
+    return *reinterpret_cast<QueryTile*>(kWide ? wide_queries : tiles[slot].bytes);
   }
 
-  // A loader thread's own arrival, after it has started its copies and written any mask.
-  __device__ void hand_over(Ring& ring) {
-    tile_full[ring.slot].arrive();
-    ring.advance();
+  // TMA can't leave rows out, so a tile at either end of the tokens is gathered row by row.
+  __device__ static bool by_tma(const Problem<C>& problem, const Segment<Tiling>& segment, int tile) {
+    return problem.pages_suit_tma() && covers_tile<C>(segment.tokens, tile);
   }
 
-  __device__ void load_boxes(u32 slot, const GqaInputs<T>& in, const TensorMap& map, int kv_head, int token, int page,
-                             u64 policy) {
-    Barrier& full = tile_full[slot];
-    if (lane_id() == 0) full.arrive_and_expect(kWarp * kWidth * sizeof(T));
+  // Lane 0 starts a box for each page and chunk of the warp's tokens.
+  __device__ static void load_boxes(const Problem<C>& problem, Head& tile, Barrier& full, const TensorMap& map,
+                                    int kv_head, int token, int page, u64 policy) {
+    if (lane_id() == 0) full.arrive_and_expect(kWarpTokens * C::kWidth * sizeof(Cache));
 #pragma unroll 1
-    for (int first = 0; first < kWarp; first += 1 << in.page_shift) {
+    for (int first = 0; first < kWarpTokens; first += 1 << problem.page_shift) {
       const int its_page = __shfl_sync(kAllLanes, page, first);
       if (lane_id() != 0) continue;
-      const u32 to = tiles[slot].address((token + first) % Grouped::kTokens, 0);
+      const u32 to = tile.address((token + first) % C::kTileTokens, 0);
 #pragma unroll
       for (int chunk = 0; chunk < Head::kChunks; ++chunk) {
-        map.load(to + chunk * Head::kChunkBytes, 64 * chunk, in.offset_in_page(token + first), kv_head, its_page, full,
-                 policy);
+        map.load(to + chunk * Head::kChunkBytes, 64 * chunk, problem.offset_in_page(token + first), kv_head, its_page,
+                 full, policy);
       }
     }
-    full.arrive_if(lane_id() != 0);
   }
 
-  // The next tile's slot, once it is full.
-  __device__ u32 take(Ring& ring) {
+  // A consumer's work on one segment. Returns the slot of the last values, still held.
+  __device__ u32 attend(const Problem<C>& problem, Position& ring, Rows& rows, u32 query_slot, int tile_count,
+                        Turns turns) {
+    typename Rows::Queries queries;
+    rows.prepare_queries(problem, query_tile(query_slot));
+    if constexpr (!kWide) Rows::take_queries(query_tile(query_slot), queries);
+    fence_async_proxy();
+    if constexpr (kWide) sync_consumer(turns.consumer);
+    barriers.free[query_slot].arrive();
+
+    // The first turn only scores, and the last only adds values.
+    u32 key_slot = multiply<false, true>(ring, rows, queries, turns);
+#pragma unroll 1
+    while (true) {
+      rows.cap(problem);
+      if (notes[key_slot].keys.masked) hide_unseen(notes[key_slot], rows);
+      barriers.free[key_slot].arrive();
+      rows.weigh(problem);
+      if (--tile_count == 0) break;
+      key_slot = multiply<true, true>(ring, rows, queries, turns);
+    }
+    return multiply<true, false>(ring, rows, queries, turns);
+  }
+
+  // The next slot, once it is full.
+  __device__ u32 take(Position& ring) {
     const u32 slot = ring.slot;
-    tile_full[slot].wait(ring.lap);
+    barriers.full[slot].wait(ring.lap);
     ring.advance();
     return slot;
   }
 
-  // For side 1, while side 0 is alone.
-  __device__ void let_pass(Ring& ring, int count) {
-#pragma unroll 1
-    for (; count > 0; --count) tile_free[take(ring)].arrive();
-  }
-
-  // One turn: adds the values of the tile that was last weighed, and scores the next. A side that is `alone` needn't
-  // wait for its turn. `gathered` says whether the later of the two tiles came by cp.async. Returns the keys' slot,
-  // still held.
+  // One turn: adds the values of the tile that was last weighed, and scores the next. Returns the later of the two
+  // slots, still held.
   template <bool kAdds, bool kScores>
-  __device__ u32 multiply(Ring& ring, Rows& rows, int side, bool alone, bool gathered) {
+  __device__ u32 multiply(Position& ring, Rows& rows, const typename Rows::Queries& queries, Turns turns) {
     const u32 value_slot = kAdds ? take(ring) : 0, key_slot = kScores ? take(ring) : 0;
-    if (gathered) fence_async_proxy();
+    if (C::kFp8 || !kScores || notes[key_slot].keys.gathered) fence_async_proxy();
+    const Operand wide(query_tile(0).address(kConsumerRows * turns.consumer, 0), 16, QueryTile::kGroupBytes, true);
     const Operand keys(tiles[key_slot].address(0, 0), 16, Head::kGroupBytes, true);
     const Operand values(tiles[value_slot].address(0, 0), Head::kChunkBytes, Head::kGroupBytes, true);
-    if (!alone) take_turn(side);
+    if (!turns.alone) take_turn(turns.consumer);
+
     if constexpr (kAdds) pin(rows.sum);
     if constexpr (kScores) pin(rows.scores);
     wgmma_begin();
 #pragma unroll
     for (int k = 0; kScores && k < Rows::kQuerySteps; ++k) {
-      wgmma_a_bt(T{}, rows.scores, rows.queries[k], keys.at(k / 4 * Head::kChunkBytes + k % 4 * 32), k > 0);
+      const u64 b = keys.at(Head::step_offset(k));
+      if constexpr (kWide) {
+        wgmma<Math, C::kTileTokens, false>(rows.scores, wide.at(QueryTile::step_offset(k)), b, k > 0);
+      } else {
+        wgmma<Math, C::kTileTokens, false>(rows.scores, queries[k], b, k > 0);
+      }
     }
 #pragma unroll
     for (int k = 0; kAdds && k < Rows::kValueSteps; ++k) {
-      wgmma_a_b(T{}, rows.sum, rows.weights[k], values.at(2 * k * Head::kGroupBytes));
+#pragma unroll
+      for (int column = 0; column < C::kWidth; column += kValueColumns) {
+        const u64 b = values.at(2 * k * Head::kGroupBytes + column / 64 * Head::kChunkBytes);
+        wgmma<Math, kValueColumns, true>(rows.sum + column / 2, rows.weights[k], b);
+      }
     }
     wgmma_commit();
-    if (!alone) pass_turn(side);
+
+    if (!turns.alone) pass_turn(turns.consumer);
     wgmma_wait();
-    if constexpr (kAdds) pin(rows.sum), tile_free[value_slot].arrive();
+    if constexpr (kAdds) pin(rows.sum);
     if constexpr (kScores) pin(rows.scores);
-    return key_slot;
+    if constexpr (kAdds && kScores) barriers.free[value_slot].arrive();
+    return kScores ? key_slot : value_slot;
   }
 
-  __device__ void hide_unseen(u32 slot, Rows& rows) const {
+  __device__ static void hide_unseen(const Note& note, Rows& rows) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const int row = rows.row(half);
+      const auto visible = note.keys.visible[Rows::row(half)];
 #pragma unroll
-      for (int i = 0; i < kWindows; ++i) rows.hide(half, i, visible[slot][i][row]);
+      for (int i = 0; i < Rows::kMaskWords; ++i) rows.hide(half, i, visible.word[i]);
     }
   }
 };
 
-template <class T, int kWidth, int kSharedBytes>
-__global__ void __launch_bounds__(HopperGqa<T, kWidth>::kThreads, 1)
-    sm90_gqa(const __grid_constant__ Batch<Grouped> batch, const __grid_constant__ GqaInputs<T> in,
-             const __grid_constant__ Outputs<Grouped, T> out, Indices plan, const __grid_constant__ TensorMap keys,
+template <class C>
+__global__ void __launch_bounds__(C::kThreads, 1)
+    sm90_gqa(const __grid_constant__ Problem<C> problem, const __grid_constant__ TensorMap keys,
              const __grid_constant__ TensorMap values) {
-  constexpr int kLoaderRegisters = 40, kSideRegisters = 232;  // all that the block starts with, at 168 a thread
-  auto& block = shared_memory<HopperGqa<T, kWidth>, kSharedBytes>();
-  block.init();
-  if (threadIdx.x == 2 * kWarpgroup && in.page_shift >= kLeastTmaShift) keys.prefetch(), values.prefetch();
+  constexpr int kProducerRegisters = 40, kConsumerRegisters = 232;  // all that the block starts with, at 168 a thread
+  auto& block = shared_memory<HopperGqa<C>, C::kSharedBytes>();
+  if (warp_id() == 4) block.barriers.init();
+  if (threadIdx.x == 2 * kWarpgroup && problem.pages_suit_tma()) keys.prefetch(), values.prefetch();
   pdl_wait();
   pdl_trigger();
-  block.part.load(batch, plan, out.cuts.data);
+  problem.prefetch_likely_request();
+  block.split.load(problem.batch, problem.plan, problem.out.split_points.data);
 
   const int warpgroup = __shfl_sync(kAllLanes, threadIdx.x / kWarpgroup, 0);
   if (warpgroup == 2) {
-    shrink_registers<kLoaderRegisters>();
-    block.load(batch, in, keys, values);
+    shrink_registers<kProducerRegisters>();
+    block.produce(problem, keys, values);
   } else {
-    grow_registers<kSideRegisters>();
-    block.attend(batch, in, out, warpgroup);
+    grow_registers<kConsumerRegisters>();
+    block.consume(problem, warpgroup);
   }
 }
 

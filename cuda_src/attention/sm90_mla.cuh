@@ -1,140 +1,158 @@
-// tree_mla_attention for Hopper, on wgmma and TMA. Its contract is mla_portable.cuh's, but for the launch:
+// tree_mla_attention for Hopper, on wgmma and TMA. The contract is mla_portable.cuh's, but for:
 //
-//   launch  (band, parts) blocks of 512 threads, one an SM. `pages` describes the cache as
-//           [page][chunk of 64 columns][token][64], in boxes of one page, all chunks and 8 tokens.
+//   launch  (unit_blocks, splits) blocks of four warpgroups, one an SM. `pages` describes a 16-bit cache as
+//           [page][chunk of 64 columns][token][64], in boxes of one page, all chunks and kBoxTokens tokens.
 //
-// Four warpgroups form a pipeline, joined by two rings in shared memory:
+// A producer and three consumer warpgroups form a pipeline, joined by two rings in shared memory:
 //
-//   loader --- 5 tiles --->  scorer --- 2 sets of weights --->  two adders
-//   TMA, cp.async, masks     q k^T and softmax                  weights x values, 256 columns each
+//   producer --- tiles --->  score warpgroup --- 2 sets of weights --->  two value warpgroups
+//   TMA, cp.async, masks     q k^T and softmax                           weights x values, 256 columns each
 //
-// The scorer keeps 448 of the queries' 576 columns in registers. That leaves shared memory to the tiles, and halves
-// what q k^T reads from it. It holds a tile's weights back until it has issued most of the next tile's q k^T, so that
-// the adders use the tensor cores just while it runs the next softmax.
+// The score warpgroup keeps 448 of the queries' 576 columns in registers. That leaves shared memory to the tiles, and
+// halves what q k^T reads from it. It holds a tile's weights back until it has issued most of the next tile's q k^T, so
+// that the value warpgroups use the tensor cores just while it runs the next softmax.
 #pragma once
 
 #include <rtkernels/pdl.cuh>
 
-#include "../common/sm90.cuh"
-#include "outputs.cuh"
-#include "tiles.cuh"
+#include "problem.cuh"
+#include "sm90_ring.cuh"
 
 namespace rtkernels::attention {
 
-template <class T>
+template <class C>
 struct HopperMla {
-  static constexpr int kThreads = 4 * kWarpgroup, kStages = 5;
-  static constexpr int kSteps = 576 / 16, kHeldSteps = 448 / 16;  // wgmmas in one q k^T; those with q in registers
+  using Tiling = typename C::Tiling;
+  using Cache = typename C::Cache;
+  using Math = typename C::Math;
+  using Latents = Tile<C, C::kTileTokens>;
+  using Position = RingPosition<C::kStages>;
+  using Feed = Producer<C, C::kStages - 3, 1>;
+
+  static constexpr int kSteps = C::kWidth / 16, kHeldSteps = 448 / 16;  // wgmmas in q k^T; those with q in registers
   static constexpr int kReleaseStep = 28;  // where the weights of the tile before are handed over
-  using Latents = Tile<Latent, 576>;
   static constexpr int kOtherBytes = 2 * Latents::kChunkBytes;
+  static_assert(C::kThreads == 4 * kWarpgroup && C::kRows == 64 && C::kTileTokens == 32 && C::kWidth == 576);
+  static_assert(C::kBoxTokens == Feed::kWarpTokens);
 
   // 64 x 32, as 8 x 8 matrices of 128 bytes, four to a row.
   struct Weights {
-    u8 bytes[Latent::kRows * Latent::kTokens * 2];
+    u8 bytes[C::kRows * C::kTileTokens * 2];
   };
 
-  Latents tiles[kStages];
-  uint4 other_queries[Latent::kRows / 8][kOtherBytes / 16];  // the last two chunks of each group
+  Latents tiles[C::kStages];
+  uint4 other_queries[C::kRows / 8][kOtherBytes / 16];  // the last two chunks of each group
   Weights weights[2];
-  u32 visible[kStages][Latent::kRows];   // only for tiles that reach past the prefix
-  float2 rescale[2][Latent::kRows / 2];  // a lane's two rows
-  float2 inverse[2][Latent::kRows / 2];  // the same, with a segment's last tile
-  Barrier tile_full[kStages], tile_free[kStages], weights_full[2], weights_free[2];
-  Part part;
+  u32 visible[C::kStages][C::kRows];  // only for tiles that reach past the prefix
+  float2 rescale[2][C::kRows / 2];    // a lane's two rows
+  float2 inverse[2][C::kRows / 2];    // the same, with a segment's last tile
+  float2 fp8_scales[kWarpgroup];      // the score warpgroup has no registers for them
+  RingBarriers<C> barriers;
+  Barrier weights_full[2], weights_free[2];
+  Split split;
 
+  // By one warp.
   __device__ void init() {
-    // Each loader thread arrives twice at a tile: once itself, and once through its copies.
-    if (threadIdx.x < kStages) tile_full[threadIdx.x].init(2 * kWarpgroup), tile_free[threadIdx.x].init(2 * kWarpgroup);
-    if (threadIdx.x < 2) weights_full[threadIdx.x].init(kWarpgroup), weights_free[threadIdx.x].init(2 * kWarpgroup);
-    fence_async_proxy();
+    if (lane_id() < 2) weights_full[lane_id()].init(kWarpgroup), weights_free[lane_id()].init(2 * kWarpgroup);
+    barriers.init();
   }
 
-  // Each warp loads 8 rows of every tile. A segment's queries go first, as two tiles.
-  __device__ void load(const Batch<Latent>& batch, const Inputs<Latent, T>& in, const TensorMap& pages) {
-    RingPosition<kStages> ring;
-    const int row = 8 * (warp_id() % 4) + lane_id() / 8;  // and the one 4 below
-    part.for_each_segment(batch, [&](const Segment<Latent>& segment) {
+  // Each warp fetches 8 rows of every tile. A segment's queries go first, as two tiles.
+  __device__ void produce(const Problem<C>& problem, const TensorMap& pages) {
+    constexpr int kPasses = 8 / kRowsAtOnce<Cache>;  // in which a warp gathers its tokens, each 4 below the last
+    Feed feed{tiles, barriers};
+    const auto first_row = [] { return 8 * (unhoisted(threadIdx.x) / kWarp % 4); };
+    split.for_each_segment(problem.batch, [&](const Segment<Tiling>& segment) {
       if (segment.empty()) return;
-      int token = segment.first_tile * Latent::kTokens + row;
-      int page[2] = {in.page_of(segment, token), in.page_of(segment, token + 4)};
+      const TileRange<C> range(segment);
+      int token = range.first * C::kTileTokens + first_row() + lane_id() / kRowLanes<Cache>, page[kPasses];
+      const auto find_pages = [&] {
+#pragma unroll
+        for (int i = 0; i < kPasses; ++i) page[i] = problem.page_of(segment, token + 4 * i);
+      };
+      find_pages();
 #pragma unroll 1
-      for (int first = 0; first < Latent::kRows; first += Latent::kTokens, ring.advance()) {
-        tile_free[ring.slot].wait(ring.lap ^ 1);
+      for (int first = 0; first < C::kRows; first += C::kTileTokens) {
+        Latents& to = feed.acquire();
 #pragma unroll 1
-        for (int below = 0; below < 8; below += 4) in.copy_query(tiles[ring.slot], batch, segment, first + row + below);
-        tile_full[ring.slot].arrive_after_copies();
-        tile_full[ring.slot].arrive();
+        for (int below = 0; below < 8; below += 4)
+          problem.copy_query(to, segment, first + first_row() + lane_id() / 8 + below);
+        feed.template commit_gathered<typename C::T>();
       }
 #pragma unroll 1
-      for (int tile = segment.first_tile; tile < segment.end_tile; ++tile, token += Latent::kTokens, ring.advance()) {
-        Barrier& full = tile_full[ring.slot];
-        const bool masked = tile >= segment.first_masked_tile();
-        const int mask_row = threadIdx.x % kWarpgroup / 2;
-        const u32 sees = masked ? in.visible(batch, segment, mask_row, tile) : 0;
-        tile_free[ring.slot].wait(ring.lap ^ 1);
-        if (masked && lane_id() % 2 == 0) visible[ring.slot][mask_row] = sees;
-        const u64 policy = l2_policy(batch.units_a_request == 1);
-        if (by_tma(in, masked)) {
+      for (int tile = range.first; tile < range.end; ++tile) {
+        const bool masked = is_masked(segment, tile);
+        const int mask_row = unhoisted(threadIdx.x) % kWarpgroup / 2;
+        const u32 sees = masked ? segment.visible(problem.batch, mask_row, tile * C::kTileTokens).word[0] : 0;
+        Latents& to = feed.acquire();
+        if (masked && lane_id() % 2 == 0) visible[feed.ring.slot][mask_row] = sees;
+        const u64 policy = l2_policy(problem.batch.units_per_request.value == 1);
+        if (by_tma(problem, masked)) {
           if (lane_id() == 0) {
-            full.arrive_and_expect(Latents::kGroupBytes);
-            pages.load(tiles[ring.slot].address(row, 0), 0, in.offset_in_page(token), 0, page[0], full, policy);
-            full.arrive(2 * kWarp - 1);  // the rest of this warp's arrivals
+            feed.full().arrive_and_expect(Latents::kGroupBytes);
+            pages.load(to.address(first_row(), 0), 0, problem.offset_in_page(token), 0, page[0], feed.full(), policy);
+            feed.full().arrive(2 * kWarp - 1);  // the rest of this warp's arrivals
           }
+          feed.advance();
+          token += C::kTileTokens, find_pages();
         } else {
-          in.copy_token(tiles[ring.slot], token, page[0], policy);
-          in.copy_token(tiles[ring.slot], token + 4, page[1], policy);
-          full.arrive_after_copies();
-          full.arrive();
+#pragma unroll
+          for (int i = 0; i < kPasses; ++i) problem.copy_token(to, token + 4 * i, page[i], policy);
+          token += C::kTileTokens, find_pages();
+          feed.template commit_gathered<Cache>();
         }
-        page[0] = in.page_of(segment, token + Latent::kTokens),
-        page[1] = in.page_of(segment, token + Latent::kTokens + 4);
       }
     });
-    wait_for_copies();
+    feed.finish();
   }
 
-  __device__ void score(const Batch<Latent>& batch, const Inputs<Latent, T>& in, const Outputs<Latent, T>& out) {
-    RingPosition<kStages> ring;
+  __device__ void score(const Problem<C>& problem) {
+    Position ring;
     RingPosition<2> sets;
     const int row = 16 * (warp_id() % 4);
-    part.for_each_segment(batch, [&](const Segment<Latent>& segment) {
-      OnlineSoftmax softmax;
+    split.for_each_segment(problem.batch, [&](const Segment<Tiling>& segment) {
+      OnlineSoftmax<Math> softmax;
       if (!segment.empty()) {
         u32 queries[kHeldSteps][4];
-        take_queries(ring, queries);
+        take_queries(problem, ring, queries);
+        const TileRange<C> range(segment);
 #pragma unroll 1
-        for (int tile = segment.first_tile; tile < segment.end_tile; ++tile, ring.advance(), sets.advance()) {
-          const bool masked = tile >= segment.first_masked_tile(), holds_back = tile > segment.first_tile;
-          tile_full[ring.slot].wait(ring.lap);
-          if (!by_tma(in, masked)) fence_async_proxy();
+        for (int tile = range.first; tile < range.end; ++tile, ring.advance(), sets.advance()) {
+          const bool masked = is_masked(segment, tile), holds_back = tile > range.first;
+          barriers.full[ring.slot].wait(ring.lap);
+          if (!by_tma(problem, masked)) fence_async_proxy();
 
-          Scores<Latent> scores;
+          // 1. q k^T, during which the last tile's weights are handed over.
+          float scores[C::kTileTokens / 2];
           const Operand keys(tiles[ring.slot].address(0, 0), 16, Latents::kGroupBytes, true);
           const Operand others(shared_address(other_queries), 16, kOtherBytes, true);
           wgmma_begin(scores);
 #pragma unroll
           for (int k = 0; k < kSteps; ++k) {
             if (k == kReleaseStep) weights_full[sets.slot ^ 1].arrive_if(holds_back);
+            const u64 b = keys.at(Latents::step_offset(k));
             if (k < kHeldSteps) {
-              wgmma_a_bt(T{}, scores, queries[k], keys.at(step_offset(k)), k > 0);
+              wgmma<Math, C::kTileTokens, false>(scores, queries[k], b, k > 0);
             } else {
-              wgmma_a_bt(T{}, scores, others.at(step_offset(k - kHeldSteps)), keys.at(step_offset(k)));
+              wgmma<Math, C::kTileTokens, false>(scores, others.at(Latents::step_offset(k - kHeldSteps)), b);
             }
           }
           wgmma_commit();
           weights_free[sets.slot].wait(sets.lap ^ 1);
+          const RowPair scale = scales(problem);
           wgmma_wait(scores);
 
+          // 2. The mask and the softmax.
           if (masked) {
 #pragma unroll
             for (int half = 0; half < 2; ++half)
               hide_scores(scores, half, visible[ring.slot][row + fragment_row(half)]);
           }
           u32 packed[2][4];
-          float factors[2];
-          softmax.raise_peaks(scores, in.scale_log2, factors);
-          softmax.weigh<T>(scores, in.scale_log2, packed);
+          const RowPair factors = softmax.raise_peaks(scores, scale);
+          softmax.weigh(scores, scale, packed);
+
+          // 3. The weights, and the factors for what has been summed, go to shared memory.
           const u32 to = shared_address(&weights[sets.slot]) + (row + lane_id() % 16) / 8 * 512 + lane_id() % 8 * 16;
 #pragma unroll
           for (int k = 0; k < 2; ++k) store_matrices(to + (2 * k + lane_id() / 16) * 128, packed[k]);
@@ -143,65 +161,85 @@ struct HopperMla {
         }
       }
 
-      const auto upper = softmax.total(0, row + fragment_row(0) < segment.live_rows);
-      const auto lower = softmax.total(1, row + fragment_row(1) < segment.live_rows);
+      const float upper = problem.finish_row(problem.row_end(segment, row + fragment_row(0)), softmax, 0);
+      const float lower = problem.finish_row(problem.row_end(segment, row + fragment_row(1)), softmax, 1);
       if (!segment.empty()) {
-        if (lane_id() % 4 == 0) inverse[sets.slot ^ 1][row_pair()] = {upper.inverse, lower.inverse};
+        if (lane_id() % 4 == 0) inverse[sets.slot ^ 1][row_pair()] = {upper, lower};
         weights_full[sets.slot ^ 1].arrive();
       }
-      out.store_log2_sum(batch, segment, row + fragment_row(0), upper.log2_sum);
-      out.store_log2_sum(batch, segment, row + fragment_row(1), lower.log2_sum);
     });
   }
 
-  __device__ void add(const Batch<Latent>& batch, const Outputs<Latent, T>& out, int side) {
-    RingPosition<kStages> ring;
+  // For the span of 256 columns that this warpgroup holds.
+  __device__ void add_values(const Problem<C>& problem, int span) {
+    Position ring;
     RingPosition<2> sets;
-    part.for_each_segment(batch, [&](const Segment<Latent>& segment) {
-      float sum[128] = {};
+    split.for_each_segment(problem.batch, [&](const Segment<Tiling>& segment) {
+      float sum[kSpan / 2] = {};
       float2 last = {0, 0};
-      if (!segment.empty()) ring.advance(), ring.advance();  // past the queries
+      const TileRange<C> range(segment);
+      int left = segment.empty() ? 0 : range.end - range.first;
+      if (left > 0) ring.advance(), ring.advance();  // past the queries
 #pragma unroll 1
-      for (int left = segment.end_tile - segment.first_tile; left > 0; --left, ring.advance(), sets.advance()) {
+      for (; left > 0; --left, ring.advance(), sets.advance()) {
         const Operand a(shared_address(&weights[sets.slot]), 128, 512, false);
-        const Operand values(tiles[ring.slot].address(0, 0) + side * 4 * Latents::kChunkBytes, Latents::kChunkBytes,
+        const Operand values(tiles[ring.slot].address(0, 0) + span * 4 * Latents::kChunkBytes, Latents::kChunkBytes,
                              Latents::kGroupBytes, true);
         weights_full[sets.slot].wait(sets.lap);
         const float2 factors = rescale[sets.slot][row_pair()];
-        fence_async_proxy();  // for the weights; here, as the scorer has no time to spare
-        rescale_rows(sum, {factors.x, factors.y});
+        fence_async_proxy();  // for the weights; here, as the score warpgroup has no time to spare
+        rescale_rows(sum, {{factors.x, factors.y}});
         wgmma_begin(sum);
 #pragma unroll
         for (int k = 0; k < 2; ++k) {
-          wgmma_a_b(T{}, sum, a.at(k * 256), values.at(2 * k * Latents::kGroupBytes));
-          wgmma_a_b(T{}, sum + 64, a.at(k * 256), values.at(2 * k * Latents::kGroupBytes + 2 * Latents::kChunkBytes));
+          const int tokens = 2 * k * Latents::kGroupBytes;
+          wgmma<Math, 128, true>(sum, a.at(k * 256), values.at(tokens));
+          wgmma<Math, 128, true>(sum + 64, a.at(k * 256), values.at(tokens + 2 * Latents::kChunkBytes));
         }
         wgmma_commit();
         wgmma_wait(sum);
         if (left == 1) last = inverse[sets.slot][row_pair()];
-        tile_free[ring.slot].arrive();
+        barriers.free[ring.slot].arrive();
         weights_free[sets.slot].arrive();
       }
-      const int row = 16 * (warp_id() % 4);
-      out.store_rows(batch, segment, row + fragment_row(0), side, sum, 0, last.x);
-      out.store_rows(batch, segment, row + fragment_row(1), side, sum, 1, last.y);
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const RowTarget to = problem.out.target(problem.batch, segment, 16 * (warp_id() % 4) + fragment_row(half));
+        problem.out.store_rows(to, segment.piece == kWhole, span, sum, half, half ? last.y : last.x);
+      }
     });
   }
 
  private:
-  __device__ static int step_offset(int k) { return k / 4 * Latents::kChunkBytes + k % 4 * 32; }
   __device__ static int row_pair() { return threadIdx.x % kWarpgroup / 4; }
+  __device__ static bool is_masked(const Segment<Tiling>& segment, int tile) {
+    return !covers_tile<C>(segment.unmasked, tile);
+  }
 
-  // TMA can't leave rows out, and its boxes are 8 tokens of one page. Other tiles are gathered row by row.
-  __device__ static bool by_tma(const Inputs<Latent, T>& in, bool masked) { return !masked && in.page_shift >= 3; }
+  // TMA can't leave rows out, and a box lies on one page. Other tiles are gathered row by row.
+  __device__ static bool by_tma(const Problem<C>& problem, bool masked) { return !masked && problem.pages_suit_tma(); }
 
-  // The adders never see these two tiles, so the scorer's four warps free them for all eight.
-  __device__ void take_queries(RingPosition<kStages>& ring, u32 (&queries)[kHeldSteps][4]) {
-    const RingPosition first = ring;
+  __device__ RowPair scales(const Problem<C>& problem) const {
+    if constexpr (!C::kFp8) return {{problem.transform.scale, problem.transform.scale}};
+    const float2 mine = fp8_scales[unhoisted(threadIdx.x) % kWarpgroup];
+    return {{mine.x, mine.y}};
+  }
+
+  // The value warpgroups never see these two tiles, so the score warpgroup frees them for both.
+  __device__ void take_queries(const Problem<C>& problem, Position& ring, u32 (&queries)[kHeldSteps][4]) {
+    const Position first = ring;
     ring.advance();
-    tile_full[first.slot].wait(first.lap);
-    tile_full[ring.slot].wait(ring.lap);
-    const Latents& mine = tiles[warp_id() % 4 < 2 ? first.slot : ring.slot];
+    barriers.full[first.slot].wait(first.lap);
+    barriers.full[ring.slot].wait(ring.lap);
+    Latents& mine = tiles[warp_id() % 4 < 2 ? first.slot : ring.slot];
+    if constexpr (C::kFp8) {
+      const auto unit = [&](int half) {
+        return mine.query_to_fp16(typename C::T{}, warp_id() % 2 * 16 + fragment_row(half));
+      };
+      const RowPair scales = problem.transform.scales({{unit(0), unit(1)}});
+      fp8_scales[threadIdx.x % kWarpgroup] = {scales[0], scales[1]};
+      __syncwarp();
+    }
     const u32 row = mine.address(warp_id() % 2 * 16 + lane_id() % 16, lane_id() / 16);
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
@@ -215,35 +253,35 @@ struct HopperMla {
     for (int k = 0; k < kHeldSteps; ++k) load_matrices(queries[k], Latents::along(row, 2 * k));
     fence_async_proxy();
     sync_some<kWarpgroup>(1);
-    tile_free[first.slot].arrive(2);
-    tile_free[ring.slot].arrive(2);
+    barriers.free[first.slot].arrive(2);
+    barriers.free[ring.slot].arrive(2);
     ring.advance();
   }
 };
 
-template <class T, int kSharedBytes>
-__global__ void __launch_bounds__(HopperMla<T>::kThreads, 1)
-    sm90_mla(const __grid_constant__ Batch<Latent> batch, const __grid_constant__ Inputs<Latent, T> in,
-             const __grid_constant__ Outputs<Latent, T> out, Indices plan, const __grid_constant__ TensorMap pages) {
+template <class C>
+__global__ void __launch_bounds__(C::kThreads, 1)
+    sm90_mla(const __grid_constant__ Problem<C> problem, const __grid_constant__ TensorMap pages) {
   // All 512 that there are. The assembler keeps 26 in each role clear of wgmma's operands, which caps kHeldSteps.
-  constexpr int kLoaderRegisters = 32, kOtherRegisters = 160;
-  auto& block = shared_memory<HopperMla<T>, kSharedBytes>();
-  block.init();
-  if (threadIdx.x == 3 * kWarpgroup && in.page_shift >= 3) pages.prefetch();
+  constexpr int kProducerRegisters = 32, kConsumerRegisters = 160;
+  auto& block = shared_memory<HopperMla<C>, C::kSharedBytes>();
+  if (warp_id() == 4) block.init();
+  if (threadIdx.x == 3 * kWarpgroup && problem.pages_suit_tma()) pages.prefetch();
   pdl_wait();
   pdl_trigger();
-  block.part.load(batch, plan, out.cuts.data);
+  problem.prefetch_likely_request();
+  block.split.load(problem.batch, problem.plan, problem.out.split_points.data);
 
   const int warpgroup = __shfl_sync(kAllLanes, threadIdx.x / kWarpgroup, 0);
   if (warpgroup == 3) {
-    shrink_registers<kLoaderRegisters>();
-    block.load(batch, in, pages);
+    shrink_registers<kProducerRegisters>();
+    block.produce(problem, pages);
   } else if (warpgroup == 2) {
-    grow_registers<kOtherRegisters>();
-    block.score(batch, in, out);
+    grow_registers<kConsumerRegisters>();
+    block.score(problem);
   } else {
-    grow_registers<kOtherRegisters>();
-    block.add(batch, out, warpgroup);
+    grow_registers<kConsumerRegisters>();
+    block.add_values(problem, warpgroup);
   }
 }
 

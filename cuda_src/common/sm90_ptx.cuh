@@ -107,7 +107,6 @@ __device__ void wgmma_wait(Sums&... sums) {
 #define RTKERNELS_SUM16(i) RTKERNELS_SUM4(i), RTKERNELS_SUM4(i + 4), RTKERNELS_SUM4(i + 8), RTKERNELS_SUM4(i + 12)
 #define RTKERNELS_SUM32(i) RTKERNELS_SUM16(i), RTKERNELS_SUM16(i + 16)
 #define RTKERNELS_SUM64(i) RTKERNELS_SUM32(i), RTKERNELS_SUM32(i + 32)
-#define RTKERNELS_A4 "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3])
 #define RTKERNELS_16_OPERANDS "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
 #define RTKERNELS_32_OPERANDS RTKERNELS_16_OPERANDS ", " \
   "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
@@ -115,46 +114,41 @@ __device__ void wgmma_wait(Sums&... sums) {
   "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, " \
   "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
 
-// Warp w of the warpgroup holds rows 16 w to 16 w + 15 of `sum` and `a`, each 8 columns laid out as in mma(). `a` is
-// in registers or shared memory, and n is twice a thread's share of `sum`.
-//   wgmma_a_bt:  sum[64 x n] (+)= a[64 x 16] b[n x 16]^T
-//   wgmma_a_b:   sum[64 x n] += a[64 x 16] b[16 x n]. An n of 256 needs a block that starts with 154 registers.
-#define RTKERNELS_WGMMA(T, name)                                                                                 \
-  __device__ inline void wgmma_a_bt(T, float (&sum)[16], const u32 (&a)[4], u64 b, bool add) {                   \
-    asm volatile("{ .reg .pred p; setp.ne.b32 p, %21, 0;"                                                        \
-                 "wgmma.mma_async.sync.aligned.m64n32k16.f32." name "." name                                     \
-                 " {" RTKERNELS_16_OPERANDS "}, {%16, %17, %18, %19}, %20, p, 1, 1, 0; }"                        \
-                 : RTKERNELS_SUM16(0) : RTKERNELS_A4, "l"(b), "r"(int(add)));                                    \
+// The instruction for one n, with `a` in registers and in shared memory. i0 to i6 number the operands after the sums.
+#define RTKERNELS_WGMMA(T, name, n, count, i0, i1, i2, i3, i4, i5, i6)                                           \
+  template <bool kTransposed>                                                                                    \
+  __device__ void wgmma_instruction(T, Columns<n>, float* sum, const u32 (&a)[4], u64 b, bool add) {             \
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, " i5 ", 0;"                                                     \
+                 "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." name "." name " {" RTKERNELS_##count##_OPERANDS \
+                 "}, {" i0 ", " i1 ", " i2 ", " i3 "}, " i4 ", p, 1, 1, " i6 "; }"                               \
+                 : RTKERNELS_SUM##count(0)                                                                       \
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int(add)), "n"(int(kTransposed)));    \
   }                                                                                                              \
-  __device__ inline void wgmma_a_bt(T, float (&sum)[64], const u32 (&a)[4], u64 b, bool add) {                   \
-    asm volatile("{ .reg .pred p; setp.ne.b32 p, %69, 0;"                                                        \
-                 "wgmma.mma_async.sync.aligned.m64n128k16.f32." name "." name                                    \
-                 " {" RTKERNELS_64_OPERANDS "}, {%64, %65, %66, %67}, %68, p, 1, 1, 0; }"                        \
-                 : RTKERNELS_SUM64(0) : RTKERNELS_A4, "l"(b), "r"(int(add)));                                    \
-  }                                                                                                              \
-  __device__ inline void wgmma_a_bt(T, float (&sum)[16], u64 a, u64 b) {                                         \
-    asm volatile("wgmma.mma_async.sync.aligned.m64n32k16.f32." name "." name                                     \
-                 " {" RTKERNELS_16_OPERANDS "}, %16, %17, 1, 1, 1, 0, 0;"                                        \
-                 : RTKERNELS_SUM16(0) : "l"(a), "l"(b));                                                         \
-  }                                                                                                              \
-  __device__ inline void wgmma_a_b(T, float (&sum)[32], const u32 (&a)[4], u64 b) {                              \
-    asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32." name "." name                                     \
-                 " {" RTKERNELS_32_OPERANDS "}, {%32, %33, %34, %35}, %36, 1, 1, 1, 1;"                          \
-                 : RTKERNELS_SUM32(0) : RTKERNELS_A4, "l"(b));                                                   \
-  }                                                                                                              \
-  __device__ inline void wgmma_a_b(T, float (&sum)[64], const u32 (&a)[4], u64 b) {                              \
-    asm volatile("wgmma.mma_async.sync.aligned.m64n128k16.f32." name "." name                                    \
-                 " {" RTKERNELS_64_OPERANDS "}, {%64, %65, %66, %67}, %68, 1, 1, 1, 1;"                          \
-                 : RTKERNELS_SUM64(0) : RTKERNELS_A4, "l"(b));                                                   \
-  }                                                                                                              \
-  __device__ inline void wgmma_a_b(T, float* sum /* 64 */, u64 a, u64 b) {                                       \
-    asm volatile("wgmma.mma_async.sync.aligned.m64n128k16.f32." name "." name                                    \
-                 " {" RTKERNELS_64_OPERANDS "}, %64, %65, 1, 1, 1, 0, 1;"                                        \
-                 : RTKERNELS_SUM64(0) : "l"(a), "l"(b));                                                         \
+  template <bool kTransposed>                                                                                    \
+  __device__ void wgmma_instruction(T, Columns<n>, float* sum, u64 a, u64 b, bool add) {                         \
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, " i2 ", 0;"                                                     \
+                 "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." name "." name " {" RTKERNELS_##count##_OPERANDS \
+                 "}, " i0 ", " i1 ", p, 1, 1, 0, " i3 "; }"                                                      \
+                 : RTKERNELS_SUM##count(0) : "l"(a), "l"(b), "r"(int(add)), "n"(int(kTransposed)));              \
   }
-RTKERNELS_WGMMA(bf16, "bf16")
-RTKERNELS_WGMMA(fp16, "f16")
+#define RTKERNELS_WGMMAS(T, name)                                                     \
+  RTKERNELS_WGMMA(T, name, 32, 16, "%16", "%17", "%18", "%19", "%20", "%21", "%22")   \
+  RTKERNELS_WGMMA(T, name, 64, 32, "%32", "%33", "%34", "%35", "%36", "%37", "%38")   \
+  RTKERNELS_WGMMA(T, name, 128, 64, "%64", "%65", "%66", "%67", "%68", "%69", "%70")
+
+template <int>
+struct Columns {};
+RTKERNELS_WGMMAS(bf16, "bf16")
+RTKERNELS_WGMMAS(fp16, "f16")
 // clang-format on
+
+// sum[64 x kN] (+)= a[64 x 16] b[16 x kN], for a kN of 32, 64 or 128. Warp w of the warpgroup holds rows 16 w to 16 w +
+// 15 of `sum`, each 8 columns laid out as in mma(). `a` is such rows in registers, or a descriptor. `b` lies in shared
+// memory as kN rows of 16, as keys do, or if kTransposed, as 16 rows of kN, as values do.
+template <class T, int kN, bool kTransposed, class A>
+__device__ void wgmma(float* sum, const A& a, u64 b, bool add = true) {
+  wgmma_instruction<kTransposed>(T{}, Columns<kN>{}, sum, a, b, add);
+}
 
 }  // namespace rtkernels
 

@@ -6,28 +6,32 @@
 
 #include <rtkernels/pdl.cuh>
 
-#include "../common/warp.cuh"
+#include "../attention/mask.cuh"
 
 namespace rtkernels::formats {
 
-// `prefix` columns that every node sees, then one for each node.
+// `prefix` columns that every node sees, then one for each node. Those before `first` are hidden.
 template <class T>
-__device__ void write_mask_row(T* row, i64 prefix, const u32* bits, int nodes, T seen, T hidden) {
+__device__ void write_mask_row(T* row, i64 prefix, const u32* bits, int nodes, T seen, T hidden, i64 first = 0) {
 #pragma unroll 2
   for (i64 column = threadIdx.x; column < prefix + nodes; column += blockDim.x) {
     const i64 node = column - prefix;
-    row[column] = node < 0 || bits[node / 32] >> node % 32 & 1 ? seen : hidden;
+    row[column] = column >= first && (node < 0 || bits[node / 32] >> node % 32 & 1) ? seen : hidden;
   }
 }
 
-// out is [B, nodes, prefix + nodes], or has an axis of 1 after B. T is any type of its elements' size.
+// out is [B, nodes, prefix + nodes], or has an axis of 1 after B. T is any type of its elements' size. A `window`
+// of 0 is none.
 template <class T>
-__global__ void expand_mask(Array<const u32> mask, Array<T> out, bool head_axis, i64 prefix, u64 seen, u64 hidden) {
+__global__ void expand_mask(Array<const u32> mask, Array<T> out, bool head_axis, int prefix, int window, u64 seen,
+                            u64 hidden) {
   pdl_wait();
   pdl_trigger();
   const int request = blockIdx.y, node = blockIdx.x;
   T* row = head_axis ? out.at(request, 0, node) : out.at(request, node);
-  write_mask_row<T>(row, prefix, mask.at(request, node), gridDim.x, seen, hidden);
+  const u32* path = mask.at(request, node);
+  const int first = window ? attention::first_token_of_path(path, node, prefix, window) : 0;
+  write_mask_row<T>(row, prefix, path, gridDim.x, seen, hidden, first);
 }
 
 }  // namespace rtkernels::formats

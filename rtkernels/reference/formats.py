@@ -8,11 +8,14 @@ from numpy.typing import NDArray
 Array = NDArray[Any]
 
 
-def dense_mask(mask: Array, prefix: int = 0) -> Array:
+def dense_mask(mask: Array, prefix: int = 0, window: int | None = None) -> Array:
     """[..., N, prefix + N]."""
     node = np.arange(mask.shape[-2], dtype=np.uint32)
     seen = (mask[..., node // 32] >> node % 32 & 1).astype(bool)
-    return np.concatenate([np.ones((*seen.shape[:-1], prefix), bool), seen], -1)
+    sees = np.concatenate([np.ones((*seen.shape[:-1], prefix), bool), seen], -1)
+    if window is not None:  # the tokens that a node sees have consecutive positions, so it keeps the last `window`
+        sees &= np.cumsum(sees[..., ::-1], -1)[..., ::-1] <= window
+    return sees
 
 
 def to_sglang(

@@ -12,16 +12,26 @@ from tests.conftest import why_not
 from tests.ops.attention_cases import Case
 
 FAULTS = {
-    "no proxy fence": ("hopper", "if (gathered) fence_async_proxy();", "", "proxy fence"),
-    "no wait for a tile": ("hopper", "tile_full[slot].wait(ring.lap);", "", "rows, first|arrivals|changed|deadlock"),
+    "no proxy fence": (
+        "hopper",
+        "if (C::kFp8 || !kScores || notes[key_slot].keys.gathered) fence_async_proxy();",
+        "",
+        "proxy fence",
+    ),
+    "no wait for a tile": (
+        "hopper",
+        "barriers.full[slot].wait(ring.lap);",
+        "",
+        "rows, first|arrivals|changed|deadlock",
+    ),
     "a tile freed early": (
         "hopper",
         "const Operand keys(",
-        "if (kScores) tile_free[key_slot].arrive();\nconst Operand keys(",
+        "if (kScores) barriers.free[key_slot].arrive();\nconst Operand keys(",
         "rows, first|changed",
-        ("tile_free[keys].arrive();", ""),
+        ("      barriers.free[key_slot].arrive();", ""),
     ),
-    "no first turn": ("hopper", "if (side == 1) pass_turn(side);", "", "deadlocked"),
+    "no first turn": ("hopper", "if (consumer == 1) pass_turn(consumer);", "", "deadlocked"),
     "a group still in flight": ("portable", "wait_for_copy_groups<1>", "wait_for_copy_groups<2>", "before its copies"),
     "no barrier": ("portable", "__syncthreads();\n        copy(", "copy(", "rows, first"),
 }
@@ -31,14 +41,14 @@ FAULTS = {
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_fault_is_caught(cuda, fault, tmp_path, monkeypatch):
     backend, right, wrong, symptom, *more = FAULTS[fault]
-    kernels = TreeAttention.kernels["bfloat16", 64]
+    kernels = TreeAttention.kernels["bfloat16", "bfloat16", 64]
     variant = getattr(kernels, backend)
     file = shutil.copytree(CUDA_SRC, tmp_path / "source") / variant.file
     for old, new in [(right, wrong), *more]:
         assert file.read_text().count(old) == 1
         file.write_text(file.read_text().replace(old, new))
     broken = kernels._replace(**{backend: dataclasses.replace(variant, file=str(file))})
-    monkeypatch.setitem(TreeAttention.kernels, ("bfloat16", 64), broken)
+    monkeypatch.setitem(TreeAttention.kernels, ("bfloat16", "bfloat16", 64), broken)
     monkeypatch.setattr(OPERATION, "variants", broken)
 
     case = Case.random([2000, 2000], 40, 2, kv=(1, 64))

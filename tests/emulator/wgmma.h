@@ -101,24 +101,14 @@ inline void wgmma_commit() {
 
 inline void wgmma_wait(auto&...) { emulator::once_a_warp(emulator::multiply); }
 
-template <class T, int kCount>
-void wgmma_a_bt(T, float (&sum)[kCount], const unsigned (&a)[4], unsigned long long b, bool add) {
-  emulator::products[emulator::current].push_back({sum, 2 * kCount, a, 0, b, false, add, T::low});
+template <class T, int kN, bool kTransposed>
+void wgmma(float* sum, const unsigned (&a)[4], unsigned long long b, bool add = true) {
+  emulator::products[emulator::current].push_back({sum, kN, a, 0, b, kTransposed, add, T::low});
 }
 
-template <class T>
-void wgmma_a_bt(T, float (&sum)[16], unsigned long long a, unsigned long long b) {
-  emulator::products[emulator::current].push_back({sum, 32, nullptr, a, b, false, true, T::low});
-}
-
-template <class T, int kCount>
-void wgmma_a_b(T, float (&sum)[kCount], const unsigned (&a)[4], unsigned long long b) {
-  emulator::products[emulator::current].push_back({sum, 2 * kCount, a, 0, b, true, true, T::low});
-}
-
-template <class T>
-void wgmma_a_b(T, float* sum, unsigned long long a, unsigned long long b) {
-  emulator::products[emulator::current].push_back({sum, 128, nullptr, a, b, true, true, T::low});
+template <class T, int kN, bool kTransposed>
+void wgmma(float* sum, unsigned long long a, unsigned long long b, bool add = true) {
+  emulator::products[emulator::current].push_back({sum, kN, nullptr, a, b, kTransposed, add, T::low});
 }
 
 }  // namespace rtkernels

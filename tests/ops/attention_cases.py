@@ -2,13 +2,15 @@
 
 import dataclasses
 
+import ml_dtypes
 import numpy as np
 
 import rtkernels as rk
 from rtkernels.reference import attention as reference
 
 SCALE = 0.14468
-TOLERANCE = {"bfloat16": 5e-3, "float16": 1e-3}
+TOLERANCE = {"bfloat16": 5e-3, "float16": 1e-3, "float32": 2e-5}
+FP8 = "float8_e4m3fn"
 
 
 def random_tree(rng, nodes, sizes):
@@ -23,7 +25,10 @@ class Case:
     caches: list[np.ndarray]
     block_table: np.ndarray
     prefix_lens: np.ndarray
-    tree: rk.Tree
+    tree: rk.Tree | None
+    """None for block_attention."""
+    options: dict = dataclasses.field(default_factory=dict)
+    """The call's keywords that change its result."""
 
     @classmethod
     def random(cls, prefix_lens, nodes, heads, page_size=16, dtype="bfloat16", sizes=None, seed=0, kv=None):
@@ -46,9 +51,34 @@ class Case:
                 cache[case.rows(b, np.arange(count))] = rng.standard_normal((count, *row), np.float32)
         return case
 
+    def as_block(self, causal):
+        """The tree's nodes, which must all be in use, as a block."""
+        return dataclasses.replace(self, tree=None, options=self.options | {"causal": causal})
+
+    def in_fp8(self):
+        scales = {"k_scale": 0.013, "v_scale": 0.37} if self.kv_heads else {"cache_scale": 0.02}
+        caches = [(cache.astype("f") / by).astype(FP8) for cache, by in zip(self.caches, scales.values(), strict=True)]
+        return dataclasses.replace(self, caches=caches, options=self.options | scales)
+
+    def using(self, window=None, sinks=False, soft_cap=None):
+        """Before the window, every row holds NaN, and every other page has been freed."""
+        options = self.options | {"window": window, "soft_cap": soft_cap}
+        if sinks:
+            options["sinks"] = np.resize(np.float32([5, -np.inf, 0, 7, -3]), self.q.shape[2])
+        for b, prefix in enumerate(self.prefix_lens if window else ()):
+            start = max(prefix - window + 1, 0)
+            for cache in self.caches:
+                cache[self.rows(b, np.arange(start))] = np.nan
+            self.block_table[b, : start // self.caches[0].shape[1] : 2] = -1
+        return dataclasses.replace(self, options=options)
+
     @property
     def kv_heads(self):
         return self.caches[0].shape[2] if len(self.caches) == 2 else None
+
+    @property
+    def operation(self):
+        return "block_attention" if self.tree is None else "tree_attention" if self.kv_heads else "tree_mla_attention"
 
     @property
     def o_shape(self):
@@ -60,9 +90,11 @@ class Case:
         return self.block_table[b, page], offset
 
     def on_host(self):
-        return self.q, *self.caches, self.block_table, self.prefix_lens, self.tree
+        return self.q, *self.caches, self.block_table, self.prefix_lens, *[self.tree] * (self.tree is not None)
 
     def on_device(self):
+        if self.tree is None:
+            return [*map(rk.to_device, self.on_host())]
         tree = dataclasses.replace(self.tree, mask=rk.to_device(self.tree.mask), sizes=rk.to_device(self.tree.sizes))
         return [*map(rk.to_device, self.on_host()[:-1]), tree]
 
@@ -70,22 +102,32 @@ class Case:
         return rk.empty(self.o_shape, self.q.dtype).fill(np.nan), rk.empty(self.o_shape[:-1]).fill(np.nan)
 
     def attend(self, *arrays, **keywords):
-        return (rk.tree_attention if self.kv_heads else rk.tree_mla_attention)(*arrays, **{"scale": SCALE, **keywords})
+        keywords = {"scale": SCALE, **self.options, **keywords}
+        if "sinks" in keywords and isinstance(arrays[0], rk.DeviceArray):
+            keywords["sinks"] = rk.to_device(keywords["sinks"])
+        return getattr(rk, self.operation)(*arrays, **keywords)
 
     def plan(self, prefix_lens, tree, **keywords):
-        return rk.plan_attention(prefix_lens, tree, self.q.shape[2], kv_heads=self.kv_heads, **keywords)
+        keywords = {"kv_heads": self.kv_heads, "window": self.options.get("window"), **keywords}
+        return rk.plan_attention(prefix_lens, tree, self.q.shape[2], **keywords)
 
     def run(self, backend, arrays=None, **keywords):
         out = self.poisoned_out()
         self.attend(*arrays or self.on_device(), return_lse=True, backend=backend, out=out, **keywords)
         return out[0].numpy(), out[1].numpy()
 
+    def in_float64(self):
+        tree = () if self.tree is None else (self.tree.mask, self.tree.sizes)
+        arrays = (self.q, *self.caches, self.block_table, self.prefix_lens, *tree)
+        return getattr(reference, self.operation)(*arrays, **{"scale": SCALE, **self.options})
+
     def check(self, o, lse=None):
         """Every (node, head) row is within the tolerance of float64; so unused rows are exactly zero."""
-        exactly = reference.tree_attention if self.kv_heads else reference.tree_mla_attention
-        wanted, wanted_lse = exactly(*self.on_host()[:-1], self.tree.mask, self.tree.sizes, SCALE)
+        wanted, wanted_lse = self.in_float64()
         error, norm = (np.linalg.norm(rows, axis=-1) for rows in (np.asarray(o).astype(np.float64) - wanted, wanted))
-        wrong = ~(error <= TOLERANCE[self.q.dtype.name] * norm)
+        # A sink can make a row so small that float16 has only subnormals for it.
+        subnormal = float(ml_dtypes.finfo(self.q.dtype).smallest_subnormal) * wanted.shape[-1] ** 0.5 * (norm > 0)
+        wrong = ~(error <= TOLERANCE[self.q.dtype.name] * norm + subnormal / 2)
         assert not wrong.any(), (
             f"{wrong.sum()} rows, first {np.argwhere(wrong)[:4].tolist()}: {error[wrong][:4]} of {norm[wrong][:4]}"
         )

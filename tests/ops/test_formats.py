@@ -37,6 +37,17 @@ def test_additive_mask(device, dtype, prefix_len):
     )
 
 
+@pytest.mark.parametrize(("prefix_len", "window"), [(0, 1), (20, 3), (20, 23), (300, 128), (5, 2**31 - 1)])
+def test_additive_mask_keeps_a_window_of_positions(device, prefix_len, window):
+    mask = formats.additive_mask(TREE, prefix_len, "float32", window=window, device=device)
+    assert TREE.depths.max() > 3
+    for b in range(3):
+        for node in range(TREE.sizes[b]):
+            tokens = [*range(prefix_len), *(prefix_len + one for one in root_path(b, node))]
+            assert np.flatnonzero(mask[b, 0, node] == 0).tolist() == tokens[-window:]
+    np.testing.assert_array_equal(mask, formats.additive_mask(TREE, prefix_len, "float32", window=window, device="cpu"))
+
+
 @pytest.mark.parametrize("mask_mode", ["qlen_only", "full"])
 def test_sglangs_mask_and_positions_are_where_its_attention_looks(device, mask_mode):
     made, start = formats.to_sglang(TREE, PREFIX_LENS, mask_mode=mask_mode, device=device), 0

@@ -29,6 +29,7 @@ FLASH_MLA_US = {
 PEAK_BYTES_PER_US, PEAK_FLOPS_PER_US = 3.1e6, 794e6  # an H100's measured read and bf16 matrix rates
 ROTATED_BYTES = 200e6
 SCALE = 0.14468
+FP8 = "float8_e4m3fn"
 
 _LATENTS, _QUERIES = np.random.default_rng(0).standard_normal((2, 4099, 576), np.float32).astype("bfloat16")
 
@@ -46,14 +47,17 @@ def repeated(rows: Any, count: int) -> rk.DeviceArray:
 class Problem:
     """Calls go through enough copies of the cache that none finds its tokens in L2."""
 
-    def __init__(self, contexts: Sequence[int], nodes: int, heads: int, page_size: int = 64) -> None:
+    def __init__(
+        self, contexts: Sequence[int], nodes: int, heads: int, page_size: int = 64, dtype: str = "bfloat16"
+    ) -> None:
         self.contexts, self.nodes, self.heads, self.page_size = np.array(contexts, np.int32), nodes, heads, page_size
         needed, drafts = -(-self.contexts // page_size), (8 + np.arange(len(contexts))) % 16
         self.host_table = np.zeros((len(contexts), needed.max()), np.int32)
         self.host_table[np.arange(needed.max()) < needed[:, None]] = np.random.default_rng(0).permutation(needed.sum())
         tokens = int(needed.sum()) * page_size
-        copies = max(2, int(np.ceil(ROTATED_BYTES / (tokens * 1152))))
-        self.caches = list(repeated(_LATENTS, copies * tokens).reshape(copies, -1, page_size, 576))
+        self.latents = _LATENTS.astype(dtype, copy=False)
+        copies = max(2, int(np.ceil(ROTATED_BYTES / (tokens * self.latents[0].nbytes))))
+        self.caches = list(repeated(self.latents, copies * tokens).reshape(copies, -1, page_size, 576))
         self.q = repeated(_QUERIES, len(contexts) * nodes * heads).reshape(-1, nodes, heads, 576)
         self.table, self.prefix_lens = rk.to_device(self.host_table), rk.to_device(self.contexts - nodes)
         self.tree = rk.tree_from_parents(
@@ -61,7 +65,7 @@ class Problem:
         )
         self.o = rk.empty((*self.q.shape[:-1], 512), "bfloat16")
         self.flops = 2 * (576 + 512) * nodes * heads * int(self.contexts.sum())
-        self.bytes = 1152 * int(self.contexts.sum()) + self.q.nbytes + self.o.nbytes
+        self.bytes = self.latents[0].nbytes * int(self.contexts.sum()) + self.q.nbytes + self.o.nbytes
         self.floor = max(self.flops / PEAK_FLOPS_PER_US, self.bytes / PEAK_BYTES_PER_US)
         self._wanted = {b: self._reference(b) for b in {0, len(contexts) - 1}}
 
@@ -71,7 +75,8 @@ class Problem:
         slots = (self.host_table[b, page] * self.page_size + offset) % len(_LATENTS)
         q, mask = self.q[b].numpy()[None, :, [0, -1]], self.tree.mask[b].numpy()[None]
         prefix, size = self.contexts[b : b + 1] - self.nodes, np.array([self.nodes])
-        return reference.tree_mla_attention(q, _LATENTS[:, None], slots[None], prefix, mask, size, SCALE)[0][0]
+        arrays = (q, self.latents[:, None].astype(np.float32), slots[None], prefix, mask, size)
+        return reference.tree_mla_attention(*arrays, SCALE, precision=np.float32)[0][0]
 
     def check(self, read: Callable[[int], Any], who: str, tolerance: float = 5e-3) -> None:
         for b, wanted in self._wanted.items():
@@ -119,11 +124,15 @@ def rows(peers: Peers) -> Iterator[Row]:
             }
             yield problem.row("attention, Hopper", case, ours, recorded * (1.3 if index else 1), others)
         yield problem.row("attention, portable", case, problem.time("portable"), 2.5 * recorded, {})
+        dram_bound = problem.bytes / PEAK_BYTES_PER_US > 2 * problem.flops / PEAK_FLOPS_PER_US
+        problem = Problem([context] * batch, nodes, heads, dtype=FP8)
+        target = 0.65 * ours if ratios and dram_bound else None
+        yield problem.row("attention, fp8 cache", case, problem.time(best), target, {})
         problem = Problem([context] * batch, nodes, heads, page_size=1)
         yield problem.row("attention, page size 1", case, problem.time(best), 1.3 * ours if ratios else None, {})
     if ratios:
         yield Row(
-            "attention, summary", "Hopper over FlashMLA, geometric mean", statistics.geometric_mean(ratios), "x", 1.1
+            "attention, summary", "Hopper over FlashMLA, geometric mean", statistics.geometric_mean(ratios), "x", 0.92
         )
     even = Problem([(131072 + 31 * 1024) // 32] * 32, 16, 8).time(best)
     ragged = Problem([131072] + [1024] * 31, 16, 8)

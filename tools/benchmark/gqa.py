@@ -1,10 +1,10 @@
-"""tree_attention with Qwen3-8B's heads, in bf16, on shuffled pages, with the trees of the real drafts."""
+"""tree_attention with bf16 queries, on shuffled pages, with the trees of the real drafts."""
 
+import functools
 import itertools
 import statistics
-import sys
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,114 +12,150 @@ import rtkernels as rk
 from rtkernels.reference import attention as reference
 from rtkernels.runtime.device import get_device
 from tools.benchmark import gqa_peers
-from tools.benchmark.attention import PEAK_BYTES_PER_US, PEAK_FLOPS_PER_US, ROTATED_BYTES, repeated
+from tools.benchmark.attention import FP8, PEAK_BYTES_PER_US, PEAK_FLOPS_PER_US, ROTATED_BYTES, repeated
 from tools.benchmark.measure import Peers, Row, check, device_us, torch_us
 from tools.benchmark.trees import DRAFTS
 
-HEADS, KV_HEADS, WIDTH, PAGE_SIZE = 32, 8, 128, 64
-SHAPES = list(itertools.product((1, 16), (1024, 16384), (17, 65, 257, 1025)))  # batch, prefix, nodes
-SCALE = WIDTH**-0.5
-MASKED, UNMASKED = ("masked SDPA", "FlexAttention"), "unmasked SDPA"
+KV_HEADS, PAGE_SIZE = 8, 64
+SMALL_TARGETS = {(1, 16, 1024): 7.5, (1, 64, 1024): 9.0}
 
-_KEYS, _VALUES, _QUERIES = np.random.default_rng(0).standard_normal((3, 4099, KV_HEADS, WIDTH), "f").astype("bfloat16")
+
+class Layer(NamedTuple):
+    """Qwen3-8B's by default."""
+
+    heads: int = 32
+    width: int = 128
+    cache_dtype: str = "bfloat16"
+    window: int | None = None
+    soft_cap: float | None = None
+    sinks: bool = False
+
+
+@functools.cache
+def _random_rows(width: int, dtype: str) -> Any:
+    """Keys, values and queries, which the arrays repeat."""
+    return np.random.default_rng(0).standard_normal((3, 1031, KV_HEADS, width), "f").astype(dtype)
 
 
 class Problem:
     """Calls go through enough copies of the caches that none finds its tokens in L2."""
 
-    def __init__(self, batch: int, prefix: int, nodes: int) -> None:
-        self.prefix, self.nodes = prefix, nodes
+    def __init__(self, batch: int, nodes: int, prefix: int, layer: Layer) -> None:
+        self.prefix, self.nodes, self.layer = prefix, nodes, layer
+        self.case = f"B {batch}, N {nodes}, {prefix // 1024}k"
         pages, drafts = batch * -(-(prefix + nodes) // PAGE_SIZE), (8 + np.arange(batch)) % 16
         self.host_table = np.random.default_rng(0).permutation(pages).reshape(batch, -1).astype(np.int32)
-        token_bytes = 2 * _KEYS[0].nbytes
-        copies = max(2, int(np.ceil(ROTATED_BYTES / (pages * PAGE_SIZE * token_bytes))))
+        self.rows = _random_rows(layer.width, layer.cache_dtype)[:2]
+        read = min(prefix, (layer.window or prefix + 1) - 1)
+        cache_bytes = batch * (read + nodes) * self.rows[:, 0].nbytes
+        copies = max(2, int(np.ceil(ROTATED_BYTES / cache_bytes)))
         keys, values = (
-            repeated(rows, copies * pages * PAGE_SIZE).reshape(copies, pages, PAGE_SIZE, KV_HEADS, WIDTH)
-            for rows in (_KEYS, _VALUES)
+            repeated(rows, copies * pages * PAGE_SIZE).reshape(copies, pages, PAGE_SIZE, KV_HEADS, layer.width)
+            for rows in self.rows
         )
         self.caches = list(zip(keys, values, strict=True))
-        self.q = repeated(_QUERIES, batch * nodes * HEADS // KV_HEADS).reshape(batch, nodes, HEADS, WIDTH)
+        self.q = repeated(_random_rows(layer.width, "bfloat16")[2], batch * nodes * layer.heads // KV_HEADS)
+        self.q = self.q.reshape(batch, nodes, layer.heads, layer.width)
         self.table, self.prefix_lens = rk.to_device(self.host_table), rk.to_device([prefix] * batch, np.int32)
         self.tree = rk.tree_from_parents(
             *(rk.to_device(DRAFTS[name][drafts, :nodes]) for name in ("tokens", "parents"))
         )
         self.o = rk.empty(self.q.shape, "bfloat16")
-        seen = batch * nodes * prefix + int((DRAFTS["depths"][drafts, :nodes] + 1).sum())
-        self.flops, self.bytes = 4 * WIDTH * HEADS * seen, batch * (prefix + nodes) * token_bytes + 2 * self.q.nbytes
+        self.keywords: dict[str, Any] = {"scale": layer.width**-0.5, "window": layer.window, "soft_cap": layer.soft_cap}
+        seen = int(np.minimum(prefix + DRAFTS["depths"][drafts, :nodes] + 1, layer.window or 2**30).sum())
+        self.flops, self.bytes = 4 * layer.width * layer.heads * seen, cache_bytes + 2 * self.q.nbytes
         self.floor = max(self.flops / PEAK_FLOPS_PER_US, self.bytes / PEAK_BYTES_PER_US)
         self.calls = copies * -(-10 // copies)
-        self._wanted = {b: self._reference(b) for b in {0, batch - 1}}
+        self._wanted = self._reference()
 
-    def _reference(self, b: int) -> Any:
-        """The first and last head of request b, over the first caches."""
+    def _reference(self) -> Any:
+        """The first and last head of the last request, over the first caches."""
         page, offset = np.divmod(np.arange(self.prefix + self.nodes), PAGE_SIZE)
-        slots = (self.host_table[b, page] * PAGE_SIZE + offset) % len(_KEYS)
-        q, mask = self.q[b].numpy()[None, :, [0, -1]], self.tree.mask[b].numpy()[None]
-        keys, values = (rows[:, None, [0, -1]] for rows in (_KEYS, _VALUES))
+        slots = (self.host_table[-1, page] * PAGE_SIZE + offset) % self.rows.shape[1]
+        q, mask = self.q[-1].numpy()[None, :, [0, -1]], self.tree.mask[-1].numpy()[None]
+        keys, values = self.rows[:, :, None, [0, -1]].astype(np.float32)
         prefix, size = np.array([[self.prefix], [self.nodes]])
-        return reference.tree_attention(q, keys, values, slots[None], prefix, mask, size, SCALE)[0][0]
+        keywords = {**self.keywords, "sinks": np.full(2, 7.0) if self.layer.sinks else None, "precision": np.float32}
+        return reference.tree_attention(q, keys, values, slots[None], prefix, mask, size, **keywords)[0][0]
 
-    def check(self, read: Callable[[int], Any], who: str, tolerance: float = 5e-3) -> None:
-        for b, wanted in self._wanted.items():
-            error, size = (np.linalg.norm(o, axis=-1) for o in (read(b)[:, [0, -1]].astype(float) - wanted, wanted))
-            check((error <= tolerance * size).all(), f"{who}'s attention for request {b}")
+    def error(self) -> float:
+        """The worst row's relative error in `o`."""
+        difference = self.o[-1].numpy()[:, [0, -1]].astype(np.float32) - self._wanted
+        return float((np.linalg.norm(difference, axis=-1) / np.linalg.norm(self._wanted, axis=-1)).max())
 
     def time(self, backend: str) -> float:
-        plan = rk.plan_attention(self.prefix_lens, self.tree, HEADS, kv_heads=KV_HEADS)
-        caches, workspace = itertools.cycle(self.caches), rk.Workspace()
+        layer = self.layer
+        plan = rk.plan_attention(self.prefix_lens, self.tree, layer.heads, kv_heads=KV_HEADS, window=layer.window)
+        sinks = rk.empty(layer.heads).fill(7) if layer.sinks else None
+        keywords = {**self.keywords, "sinks": sinks, "plan": plan, "backend": backend, "workspace": rk.Workspace()}
+        caches = itertools.cycle(self.caches)
 
         def attend() -> None:
             keys, values = next(caches)
-            arrays = (self.q, keys, values, self.table, self.prefix_lens, self.tree)
-            rk.tree_attention(*arrays, scale=SCALE, plan=plan, backend=backend, out=self.o, workspace=workspace)
+            rk.tree_attention(self.q, keys, values, self.table, self.prefix_lens, self.tree, out=self.o, **keywords)
 
         self.o.fill(np.nan)
         attend()
-        self.check(lambda b: self.o[b].numpy(), backend)
+        check(self.error() <= 5e-3, f"{backend}'s attention at {self.case}")
         return device_us(attend, self.calls, 9)
+
+    def time_peer(self, torch: Any, name: str) -> tuple[float, float]:
+        """Its time and its error."""
+        q, o, table = map(torch.from_dlpack, (self.q, self.o, self.table))
+        dtype = getattr(torch, self.layer.cache_dtype)
+        caches = [[torch.from_dlpack(cache.view("uint8")).view(dtype) for cache in pair] for pair in self.caches]
+        make, mask = (
+            (gqa_peers.xqa, self.tree.mask) if name == "XQA" else (gqa_peers.fa2, rk.formats.dense_mask(self.tree))
+        )
+        attend = make(torch, q, o, table, self.prefix, torch.from_dlpack(mask), PAGE_SIZE, KV_HEADS)
+        o.fill_(np.nan)
+        attend(*caches[0])
+        torch.cuda.synchronize()
+        error, turn = self.error(), itertools.cycle(caches)
+        check(error <= (0.25 if self.layer.cache_dtype == FP8 else 2e-2), f"{name}'s attention at {self.case}")
+        return torch_us(torch, lambda: attend(*next(turn)), self.calls, 3), error
+
+
+def _row(group: str, problem: Problem, peers: Peers, names: tuple[str, ...], target: float | None = None) -> Row:
+    ours, others = problem.time("auto"), {}
+    notes = [f"{problem.flops / ours / 1e6:.0f} TFLOP/s, {problem.bytes / ours / 1e3:.0f} GB/s"]
+    if get_device().arch == "sm_90a":
+        others["portable"] = problem.time("portable")
+    for name in names if peers.flashinfer else ():
+        others[name], error = problem.time_peer(peers.torch, name)
+        notes.append(f"{name}'s error {error:.1e}")
+    target = target or min((others[name] for name in names if name in others), default=None)
+    return Row(group, problem.case, ours, "us", target, problem.floor, others, "; ".join(notes))
+
+
+def _shapes(*nodes: int) -> list[tuple[int, int, int]]:
+    return [(batch, count, prefix) for batch, prefix, count in itertools.product((1, 16), (1024, 16384), nodes)]
 
 
 def rows(peers: Peers) -> Iterator[Row]:
-    hopper, ratios = get_device().arch == "sm_90a", []
-    for batch, prefix, nodes in SHAPES:
-        problem, case = Problem(batch, prefix, nodes), f"B {batch}, N {nodes}, {prefix // 1024}k"
-        ours, others = problem.time("auto"), _peer_times(problem, peers.torch) if peers.torch else {}
-        notes = [f"{problem.flops / ours / 1e6:.0f} TFLOP/s, {problem.bytes / ours / 1e3:.0f} GB/s"]
-        notes += [f"{name} didn't run" for name in (*MASKED, UNMASKED) if peers.torch and name not in others]
-        target = min((others[name] for name in MASKED if name in others), default=None)
-        if hopper:
-            ratios += [ours / others[UNMASKED]] if UNMASKED in others else []
-            others["portable"] = problem.time("portable")
-        yield Row("grouped-query attention", case, ours, "us", target, problem.floor, others, "; ".join(notes))
-    if len(ratios) == len(SHAPES):
-        mean = statistics.geometric_mean(ratios)
-        yield Row("grouped-query attention, summary", "over unmasked SDPA, geometric mean", mean, "x", 1.5)
+    for group, layer, shapes, names in [
+        ("bf16 cache", Layer(), _shapes(16, 64, 256), ("XQA", "FA2")),
+        ("fp8 cache", Layer(cache_dtype=FP8), _shapes(16, 64, 256), ("XQA",)),
+        ("heads of 256", Layer(16, 256), _shapes(32, 128), ("XQA",)),
+        ("heads of 256, fp8 cache", Layer(16, 256, FP8), _shapes(32, 128), ("XQA",)),
+        ("a node past whole tiles", Layer(), _shapes(17, 65, 257, 1025), ()),
+        ("one request", Layer(), [(1, nodes, 1024) for nodes in (1, 32, 128)], ()),
+    ]:
+        targets = SMALL_TARGETS if layer == Layer() else {}
+        done = [_row(group, Problem(*shape, layer), peers, names, targets.get(shape)) for shape in shapes]
+        yield from done
+        if names and peers.flashinfer:
+            mean = statistics.geometric_mean(row.ours / min(row.peers[name] for name in names) for row in done)
+            yield Row("over FlashInfer, geometric mean", group, mean, "x")
 
-
-def _peer_times(problem: Problem, torch: Any) -> dict[str, float]:
-    """Each peer's fastest way. They get dense keys and values, and masks, all made beforehand."""
-    q, table = torch.from_dlpack(problem.q), torch.from_dlpack(problem.table)
-    dense = [
-        [gqa_peers.pad_to_blocks(torch, torch.from_dlpack(one)[table].flatten(1, 2).transpose(1, 2)) for one in pair]
-        for pair in problem.caches
-    ]
-    sees = torch.from_dlpack(rk.formats.dense_mask(problem.tree))
-    ways = {
-        MASKED[0]: gqa_peers.sdpa(torch, q, KV_HEADS, problem.prefix, sees),
-        MASKED[1]: gqa_peers.flex(torch, q, KV_HEADS, problem.prefix, sees),
-        UNMASKED: gqa_peers.sdpa(torch, q, KV_HEADS, problem.prefix, None),
-    }
-
-    def time(name: str, way: gqa_peers.Way) -> float | None:
-        try:
-            o = way.as_ours(way.attend(*dense[0]))
-        except RuntimeError as error:  # a backend that doesn't take these arguments
-            print(f"{name}, {way.name}: {str(error).strip().splitlines()[0][:100]}", file=sys.stderr)
-            return None
-        if name in MASKED:
-            problem.check(lambda b: o[b].float().cpu().numpy(), f"{name}, {way.name}", tolerance=2e-2)
-        turn = itertools.cycle(dense)
-        return torch_us(torch, lambda: way.attend(*next(turn)), problem.calls, 3)
-
-    times = {name: [us for way in ways[name] if (us := time(name, way))] for name in ways}
-    return {name: min(found) for name, found in times.items() if found}
+    for batch in (1, 16):
+        plain = Problem(batch, 64, 1024, Layer()).time("auto")
+        for group, prefix, layer, target in [
+            ("a window of 1,024", 16384, Layer(window=1024), 1.3 * plain),
+            ("sinks", 1024, Layer(sinks=True), None),
+            ("a soft cap", 1024, Layer(soft_cap=50.0), None),
+            ("heads of 96", 1024, Layer(width=96), None),
+        ]:
+            row = _row(group, Problem(batch, 64, prefix, layer), peers, (), target)
+            row.peers["plain, at 1k"] = plain
+            yield row

@@ -1,4 +1,4 @@
-"""What tree_mla_attention and tree_attention share: their checks, their choice of kernel, and their launches."""
+"""What the attention operations share: their checks, their choice of kernel, and their launches."""
 
 import math
 import numbers
@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rtkernels.dispatch.convert import shape_of
+from rtkernels.dispatch.convert import as_array, shape_of
 from rtkernels.dispatch.operation import (
     BITS,
     COUNT,
@@ -21,49 +21,51 @@ from rtkernels.dispatch.operation import (
     Shape,
     Step,
     TensorMap,
-    Variant,
-    optional,
     refuse_where,
 )
 from rtkernels.dispatch.run import run
-from rtkernels.dispatch.structs import ARRAY, INDICES, Struct
+from rtkernels.dispatch.structs import ARRAY, INDICES, Filled, Struct
 from rtkernels.dispatch.workspace import Workspace
-from rtkernels.ops.attention.plan_attention import MAX_PARTS, Grid, Heads, Purpose, cuts_of
+from rtkernels.ops.attention.config import FP8, GROUPED, GROUPED_KERNELS, Config, Kernels
+from rtkernels.ops.attention.plan_attention import Purpose, split_points_of
+from rtkernels.ops.attention.schedule import BATCH, MAX_SPLITS, Grid, Heads, block_mask, check_window, tree_mask
 from rtkernels.ops.kv import paging
-from rtkernels.ops.kv.layouts import HALF_TYPES, like_cache
-from rtkernels.ops.results import Tree, require_tree
+from rtkernels.ops.kv.layouts import HALF_TYPES
 from rtkernels.runtime.device import Device
 
 BACKENDS = ("auto", "portable", "hopper")
 
-ROWS = ArraySpec(tuple(HALF_TYPES), alignment=16)
-CACHE = ArraySpec(tuple(HALF_TYPES), batched=False, alignment=16)
-TOKENS = {
-    "block_table": INDEX,
-    "prefix_lens": COUNT,
-    "tree.mask": BITS,
-    "tree.sizes": COUNT,
-    "plan": optional(ArraySpec(("int32", "int64"), batched=False)),
-}
-"""The inputs that follow q and the caches."""
+ROWS = ArraySpec((*HALF_TYPES, "float32"), alignment=16)
+CACHE = ArraySpec((*HALF_TYPES, FP8, "float32"), batched=False, alignment=16)
+PAGES = {"block_table": INDEX, "prefix_lens": COUNT}
+TREE = {"tree.mask": BITS, "tree.sizes": COUNT, "plan": ArraySpec(("int32",), batched=False, optional=True)}
 
-INPUT_FIELDS = {
-    "q": ARRAY,
-    "cache": ARRAY,
-    "block_table": INDICES,
-    "mask": ARRAY,
-    "pages": "int32",
-    "page_shift": "int32",
-    "scale_log2": "float32",
-}
 _OUTPUTS = Struct(
     "attention/outputs.cuh",
-    "Outputs<Grouped, rtkernels::bf16>",
+    f"Outputs<{GROUPED}, rtkernels::bf16>",
     o=ARRAY,
     lse=ARRAY,
-    cuts=ARRAY,
+    split_points=ARRAY,
     fractions=ARRAY,
     partial_rows=ARRAY,
+    columns="int32",
+)
+_TRANSFORM = Struct("attention/softmax.cuh", "ScoreTransform", scale="float32", cap_log2="float32")
+_PROBLEM = Struct(
+    "attention/problem.cuh",
+    f"Problem<{GROUPED_KERNELS['bfloat16', 'bfloat16', 128].hopper_config}>",
+    batch=BATCH,
+    out=_OUTPUTS,
+    q=ARRAY,
+    keys=ARRAY,
+    values=ARRAY,
+    block_table=INDICES,
+    plan=ARRAY,
+    sinks=ARRAY,
+    transform=_TRANSFORM,
+    value_scale="float32",
+    pages="int32",
+    page_shift="int32",
 )
 
 
@@ -71,161 +73,212 @@ class Options(NamedTuple):
     scale: float
     backend: str
     return_lse: bool
+    k_scale: float
+    v_scale: float
+    window: int | None
+    soft_cap: float | None
+    causal: bool
 
 
-class Kernels(NamedTuple):
-    """Those for one type and width."""
+def check_options(
+    scale: Any,
+    backend: Any,
+    return_lse: Any,
+    k_scale: Any,
+    v_scale: Any,
+    window: Any = None,
+    soft_cap: Any = None,
+    causal: Any = True,
+) -> Options:
+    if backend not in BACKENDS:
+        raise ValueError(f"backend is {backend!r}; it should be one of {', '.join(map(repr, BACKENDS))}")
+    scale, k_scale, v_scale = positive("scale", scale), positive("k_scale", k_scale), positive("v_scale", v_scale)
+    positive("scale times the cache's scale", scale * k_scale)
+    if soft_cap is not None:
+        soft_cap = positive("soft_cap", soft_cap)
+        positive("scale over soft_cap", scale * k_scale / soft_cap)
+    return Options(scale, backend, bool(return_lse), k_scale, v_scale, check_window(window), soft_cap, bool(causal))
 
-    portable: Variant
-    hopper: Variant
-    merge: Variant
-    merge_blocks_a_cut: int
+
+def positive(name: str, value: Any) -> float:
+    if type(value) is not float and not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} is a {type(value).__name__}; it should be a Python number")
+    if not 1e-30 < float(value) < 1e30:
+        raise ValueError(f"{name} is {value}; it should be positive and finite, between 1e-30 and 1e30")
+    return float(value)
 
 
 class Attention(Operation):
-    """Its inputs are "q", one or two caches, and TOKENS."""
+    """Its inputs are "q", one or two caches and PAGES, and then TREE and "sinks" if it takes them."""
 
     outputs = {"o": ROWS, "lse": FLOAT32}
     options = Options
     cache_names: tuple[str, ...]
-    inputs_struct: Struct
-    kernels: Mapping[tuple[str, int], Kernels]
-    """By the output's type and width."""
-    cache_rank: int
-    least_tma_page: int
-    """The Hopper kernel gathers smaller pages, and takes no tensor map for them."""
+    kernels: Mapping[tuple[str, str, int], Kernels]
 
     def __init__(self) -> None:
-        self.variants = [variant for kernels in self.kernels.values() for variant in kernels[:3]]
+        self.variants = [one for each in self.kernels.values() for one in (each.portable, each.hopper, each.merge)]
+        self.has_tree = "tree.mask" in self.inputs
         super().__init__()
-
-    def outputs_for(self, options: Options) -> Mapping[str, ArraySpec]:
-        return self.outputs if options.return_lse else {"o": ROWS}
-
-    def caches(self, call: Call) -> list[Operand]:
-        return [getattr(call, name) for name in self.cache_names]
 
     def check_widths(self, call: Call) -> int:
         """Check the shapes of q and the caches, and return the output's width."""
         raise NotImplementedError
 
-    def page_map(self, cache: Operand) -> TensorMap:
+    def page_map(self, cache: Operand, config: Config) -> TensorMap:
         """How the Hopper kernel sees a cache."""
         raise NotImplementedError
 
-    def exactly(self, *arrays: Any) -> tuple[Array, Array]:
-        """The output and the log-sum-exp in float64, from the inputs but the plan, and the scale."""
+    def attend_on_cpu(self, arrays: Sequence[Array], options: Options, precision: type) -> tuple[Array, Array]:
+        """The output and the log-sum-exp."""
         raise NotImplementedError
 
+    def outputs_for(self, options: Options) -> Mapping[str, ArraySpec]:
+        return self.outputs if options.return_lse else {"o": ROWS}
+
     def output_shapes(self, call: Call, options: Options) -> Sequence[Shape]:
-        width, q, caches = self.check_widths(call), call.q, self.caches(call)
+        self._check_query_batch(call)
+        width, q, (keys, *values) = self.check_widths(call), call.q, self._caches(call)
         nodes = q.shape[-3]
-        paging.check_page_size(f"{caches[0].name}'s page size", caches[0].shape[1])
-        for operand in (q, *caches[1:]):
-            operand.expect_dtype_of(caches[0])
+        paging.check_page_size(f"{keys.name}'s page size", keys.shape[1])
+        for operand in values if keys.layout.dtype.name == FP8 else (q, *values):
+            operand.expect_dtype_of(keys)
         paging.check_table_shape(call, call.block_table)
-        call.mask.expect((*call.batch_shape, nodes, -(-nodes // 32)), f"as q has {nodes} nodes")
-        call.expect_per_request(call.prefix_lens, call.sizes)
+        call.expect_per_request(call.prefix_lens)
+        if self.has_tree:
+            call.mask.expect((*call.batch_shape, nodes, -(-nodes // 32)), f"as q has {nodes} nodes")
+            call.expect_per_request(call.sizes)
         return [(*q.shape[:-1], width), q.shape[:-1]][: 1 + options.return_lse]
 
     def output_dtype(self, call: Call, name: str, options: Any) -> str | None:
         return call.q.layout.dtype.name if name == "o" else None
 
     def steps(self, call: Call, options: Options, device: Device) -> Sequence[Step]:
-        (scale, backend, _), q, caches = options, call.q, self.caches(call)
-        nodes, width, (pages, page_size) = q.shape[-3], call.outputs["o"].shape[-1], caches[0].shape[:2]
-        kernels, heads = self.kernels[q.layout.dtype.name, width], _heads(q.shape, caches[0].shape)
+        q, caches = call.q, self._caches(call)
+        if q.layout.dtype == np.float32:
+            raise TypeError(
+                "q is float32, which only the CPU takes. On a GPU it should be bfloat16 or float16, and the cache of "
+                f"that type or {FP8}"
+            )
+        kernels = self.kernels[q.layout.dtype.name, caches[0].layout.dtype.name, q.shape[-1]]
+        nodes, heads, (pages, page_size) = q.shape[-3], _heads(q.shape, caches[0].shape), caches[0].shape[:2]
         grid = Grid.choose(call.batch, nodes, heads, device)
-        batch = grid.batch(call, nodes, heads, call.block_table.shape[-1] * page_size)
-        inputs = self.inputs_struct(
-            q=q,
-            cache=caches[0],
-            block_table=call.block_table,
-            mask=call.mask,
-            pages=pages,
-            page_shift=page_size.bit_length() - 1,
-            scale_log2=scale * math.log2(math.e),
-            **({"values": caches[1]} if caches[1:] else {}),
-        )
-        partials = (2 * device.sm_count, min(nodes * heads.group, heads.tile_rows))  # a smaller call never needs more
+        if self.has_tree:
+            sizes, mask = call.sizes, tree_mask(call.mask, nodes, options.window)
+        else:
+            sizes, mask = None, block_mask(nodes, options.window, options.causal)
+        batch = grid.batch(call, sizes, mask, nodes, heads, call.block_table.shape[-1] * page_size)
+
+        # A block leaves at most two partial results, and a smaller call never needs more room for them.
+        partials = (2 * device.sm_count, min(nodes * heads.group, heads.tiling.rows))
         outputs = _OUTPUTS(
             o=call.outputs["o"],
             lse=call.outputs.get("lse"),
-            cuts=call.scratch((MAX_PARTS + 1, 2), "int32"),
-            fractions=call.scratch((*partials, width), "float16"),
+            split_points=call.scratch((MAX_SPLITS + 1, 2), "int32"),
+            fractions=call.scratch((*partials, kernels.value_width), "float16"),
             partial_rows=call.scratch((*partials, 4), "float32"),
+            columns=call.outputs["o"].shape[-1],
         )
-        args = (batch, inputs, outputs, call.plan)
-        if _use_hopper(kernels.hopper, caches, backend, device):
-            by_tma = page_size >= self.least_tma_page
-            maps = [self.page_map(cache) if by_tma else None for cache in caches]
-            steps = [Step(kernels.hopper, (grid.band, grid.parts), (*args, *maps))]
+        problem = _PROBLEM(
+            batch=batch,
+            out=outputs,
+            q=q,
+            keys=caches[0],
+            values=caches[1] if caches[1:] else None,
+            block_table=call.block_table,
+            plan=getattr(call, "plan", None),
+            sinks=getattr(call, "sinks", None),
+            transform=_score_transform(options),
+            value_scale=options.v_scale,
+            pages=pages,
+            page_shift=page_size.bit_length() - 1,
+        )
+
+        if _use_hopper(kernels, caches, options.backend, device):
+            config = kernels.hopper_config
+            maps = [self.page_map(one, config) if 0 < config.least_tma_page <= page_size else None for one in caches]
+            steps = [Step(kernels.hopper, (grid.unit_blocks, grid.splits), (problem, *maps))]
         else:
-            steps = [Step(kernels.portable, (grid.band, grid.parts), args)]
-        if grid.parts > 1:
-            steps.append(Step(kernels.merge, (grid.band, grid.parts - 1, kernels.merge_blocks_a_cut), (batch, outputs)))
+            steps = [Step(kernels.portable, (grid.unit_blocks, grid.splits), (problem,))]
+        if grid.splits > 1:
+            steps.append(
+                Step(kernels.merge, (grid.unit_blocks, grid.splits - 1, kernels.merge_blocks), (batch, outputs))
+            )
         return steps
 
     def check_values(self, arrays: Sequence[Array], options: Options) -> None:
-        q, cache, *_, block_table, prefix_lens, _, sizes, _ = arrays
-        nodes = q.shape[-3]
-        refuse_where("tree.sizes", sizes, (sizes < 1) | (sizes > nodes), f"it should be from 1 to N = {nodes}")
-        tokens = np.where(prefix_lens < 0, 0, prefix_lens.astype(np.int64) + sizes)
-        paging.check_pages(block_table, tokens, cache.shape[0], cache.shape[1])
+        named = dict(zip(self.inputs, arrays, strict=True))
+        table, prefix_lens = named["block_table"], named["prefix_lens"].astype(np.int64)
+        nodes, (pages, page_size) = arrays[0].shape[-3], arrays[1].shape[:2]
+        sizes = named.get("tree.sizes", np.array(nodes))
+        refuse_where("tree.sizes", sizes, (sizes < 0) | (sizes > nodes), f"it should be from 0 to N = {nodes}")
+        if (sinks := named.get("sinks")) is not None:
+            refuse_where("sinks", sinks, ~(sinks < np.inf), "it should be finite, or -inf for none")
+        if options.window is not None:  # pages before the window may have been freed
+            first_page = (prefix_lens.reshape((-1, 1) if table.ndim > 1 else 1) - options.window + 1) // page_size
+            table = np.where(np.arange(table.shape[-1]) < first_page, 0, table)
+        paging.check_pages(table, np.where((prefix_lens < 0) | (sizes == 0), 0, prefix_lens + sizes), pages, page_size)
 
     def reference(self, arrays: Sequence[Array], options: Options) -> Sequence[Array]:
-        o, lse = self.exactly(*arrays[:-1], options.scale)
-        return [o.astype(arrays[0].dtype), lse.astype(np.float32)][: 1 + options.return_lse]
+        dtype = arrays[0].dtype
+        o, lse = self.attend_on_cpu(arrays, options, np.float32 if dtype == np.float32 else np.float64)
+        return [o.astype(dtype, copy=False), lse.astype(np.float32)][: 1 + options.return_lse]
+
+    def split_points(self, plan: Any, q: Any, cache: Any, window: int | None) -> Any:
+        """The input "plan", from the caller's."""
+        if plan is None or q is None or cache is None:
+            return None
+        shape, cache_shape = tuple(shape_of("q", q)), shape_of(self.cache_names[0], cache)
+        if len(shape) not in (3, 4) or len(cache_shape) != 2 + len(self.cache_names):
+            return None  # the shapes' own check says more
+        points = split_points_of(plan, Purpose(shape[:-2], *_heads(shape, cache_shape), window))
+        return None if isinstance(cache, np.ndarray) else points
 
     def run(
-        self,
-        q: Any,
-        caches: tuple[Any, ...],
-        block_table: Any,
-        prefix_lens: Any,
-        tree: Tree,
-        scale: float,
-        return_lse: bool,
-        plan: Any,
-        backend: str,
-        out: Any,
-        workspace: Workspace | None,
-        stream: Any,
-        device: Any,
+        self, inputs: tuple[Any, ...], options: Options, out: Any, workspace: Workspace | None, stream: Any, device: Any
     ) -> Any:
-        require_tree(tree)
-        if type(scale) is not float and not isinstance(scale, numbers.Real):
-            raise TypeError(f"scale is a {type(scale).__name__}; it should be a Python number")
-        if not 1e-30 < float(scale) < 1e30:
-            raise ValueError(f"scale is {scale}; it should be positive and finite")
-        if backend not in BACKENDS:
-            raise ValueError(f"backend is {backend!r}; it should be one of {', '.join(map(repr, BACKENDS))}")
-        cuts, cache_name = None, self.cache_names[0]
-        if plan is not None:
-            shape, cache_shape = tuple(shape_of("q", q)), shape_of(cache_name, caches[0])
-            if len(shape) in (3, 4) and len(cache_shape) == self.cache_rank:  # else the shapes' own check says more
-                cuts = cuts_of("plan", plan, Purpose(shape[:-2], *_heads(shape, cache_shape)))
-        if isinstance(caches[0], np.ndarray):
-            q, cuts = like_cache("q", q, cache_name, caches[0]), None
-        elif isinstance(cuts, np.ndarray):
-            cuts = None  # a plan made on the host says nothing that the kernel can't find itself
-        inputs = (q, *caches, block_table, prefix_lens, tree.mask, tree.sizes, cuts)
-        results = run(self, inputs, Options(float(scale), backend, bool(return_lse)), out, stream, device, workspace)
-        return tuple(results) if return_lse else results[0]
+        q, cache = inputs[:2]
+        for name, one in zip(self.cache_names, inputs[1:], strict=False):
+            if isinstance(one, np.ndarray) and one.dtype.name not in CACHE.dtypes:  # a whole cache is never converted
+                raise TypeError(f"{name} is {one.dtype}; it should be {' or '.join(CACHE.dtypes)}")
+        if isinstance(cache, np.ndarray) and cache.dtype.name in HALF_TYPES and isinstance(q, (list, np.ndarray)):
+            q = as_array("q", q)  # host queries of a wider type are rounded to the cache's
+            inputs = (q.astype(cache.dtype) if q.dtype in ("float32", "float64") else q, *inputs[1:])
+        results = run(self, inputs, options, out, stream, device, workspace)
+        return tuple(results) if options.return_lse else results[0]
+
+    def _caches(self, call: Call) -> list[Operand]:
+        return [getattr(call, name) for name in self.cache_names]
+
+    def _check_query_batch(self, call: Call) -> None:
+        """Engines often hold queries as [tokens, H, D]. That could pass for one request, and others would be blamed."""
+        q, table = call.q.shape, call.block_table.shape
+        others_agree = not self.has_tree or call.mask.shape[:-2] == table[:-1]
+        if len(table) == 2 and q[:-3] != table[:1] and others_agree:
+            raise ValueError(
+                f"q has shape {list(q)}; it should be [{table[0]}, N, H, D], as block_table has {table[0]} requests"
+            )
 
 
 def byte_strides(cache: Operand) -> list[int]:
     """Of its outer axes, for a tensor map. An axis of length 1 may have any stride, but a map's must be aligned."""
     pairs = zip(cache.shape[:-1], cache.layout.strides, strict=False)
-    return [2 * stride if length > 1 else 128 for length, stride in pairs]
+    return [cache.layout.dtype.itemsize * stride if length > 1 else 128 for length, stride in pairs]
 
 
 def _heads(q_shape: Shape, cache_shape: Shape) -> Heads:
     return Heads(q_shape[-2], cache_shape[2] if len(cache_shape) == 4 else None)
 
 
-def _use_hopper(variant: Variant, caches: Sequence[Operand], backend: str, device: Device) -> bool:
-    if device.arch != variant.only_arch or device.max_shared_bytes < variant.shared_bytes:
+def _score_transform(options: Options) -> Filled:
+    scale, cap, log2_e = options.scale * options.k_scale, options.soft_cap, math.log2(math.e)
+    if cap is None:
+        return _TRANSFORM(scale=scale * log2_e, cap_log2=0)
+    return _TRANSFORM(scale=scale / cap, cap_log2=cap * log2_e)
+
+
+def _use_hopper(kernels: Kernels, caches: Sequence[Operand], backend: str, device: Device) -> bool:
+    if device.arch != kernels.hopper.only_arch or device.max_shared_bytes < kernels.hopper.shared_bytes:
         problem = f"needs a Hopper GPU, and {device} is {device.name}"
     elif any(stride < 0 for cache in caches for stride in cache.layout.strides):
         problem = "can't take a cache with a negative stride"

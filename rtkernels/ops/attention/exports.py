@@ -1,3 +1,5 @@
 """New public names of this family."""
 
-__all__: list[str] = []
+from rtkernels.ops.attention.block_attention import block_attention
+
+__all__ = ["block_attention"]

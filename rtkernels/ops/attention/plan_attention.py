@@ -1,6 +1,5 @@
-"""How attention's work is divided among the SMs. cuda_src/attention/schedule.cuh is the other half."""
+"""plan_attention: the split points of attention's schedule, found once for all layers."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -21,48 +20,23 @@ from rtkernels.dispatch.operation import (
     integer,
 )
 from rtkernels.dispatch.run import run
-from rtkernels.dispatch.structs import INDICES, Filled, Struct
+from rtkernels.ops.attention.config import GROUPED, LATENT
+from rtkernels.ops.attention.schedule import (
+    MAX_GROUPED_HEADS,
+    MAX_LATENT_HEADS,
+    MAX_SPLITS,
+    MAX_TOKENS,
+    Grid,
+    Heads,
+    check_window,
+    tree_mask,
+)
 from rtkernels.ops.results import MAX_BUDGET, Tree, require_tree
 from rtkernels.runtime.device import Device
 
-MAX_LATENT_HEADS, MAX_GROUPED_HEADS = 128, 1024
-MAX_TOKENS = 1 << 30
-MAX_PARTS = 255
-"""A plan has room for this many, so that its shape is the same on every GPU."""
-
-_LATENT, _GROUPED = (
-    Variant("attention/plan_attention.cuh", f"plan_attention<rtkernels::attention::{tiling}>", 32)
-    for tiling in ("Latent", "Grouped")
-)
-_GOOD_ENOUGH = 0.95
-_BATCH = Struct(
-    "attention/schedule.cuh",
-    "Batch<Grouped>",
-    prefix_lens=INDICES,
-    sizes=INDICES,
-    **dict.fromkeys(
-        ("requests", "nodes", "group", "capacity", "band", "units_a_request", "parts", "kv_heads"), "int32"
-    ),
-)
-
-
-class Heads(NamedTuple):
-    """A layer's heads, which decide its tiling: one of cuda_src/attention/tilings.cuh."""
-
-    query: int
-    kv: int | None
-    """None for MLA."""
-
-    @property
-    def group(self) -> int:
-        return self.query // (self.kv or 1)
-
-    @property
-    def tile_rows(self) -> int:
-        return 64 if self.kv is None else 128
-
-    def __str__(self) -> str:
-        return f"{self.query} heads " + ("of MLA" if self.kv is None else f"with kv_heads={self.kv}")
+_VARIANTS = {
+    tiling: Variant("attention/plan_attention.cuh", f"plan_attention<{tiling}>", 32) for tiling in (LATENT, GROUPED)
+}
 
 
 class Purpose(NamedTuple):
@@ -72,46 +46,11 @@ class Purpose(NamedTuple):
     """That of the tree's tokens."""
     heads: int
     kv_heads: int | None
+    window: int | None
 
     def __str__(self) -> str:
-        return f"trees of shape {list(self.tree_shape)} and {Heads(self.heads, self.kv_heads)}"
-
-
-@dataclass(frozen=True)
-class Grid:
-    """`parts` teams of `band` blocks. A request's row tiles make `units` bands."""
-
-    band: int
-    units: int
-    parts: int
-
-    @classmethod
-    def choose(cls, requests: int, nodes: int, heads: Heads, device: Device) -> "Grid":
-        """The widest band that keeps nearly all SMs busy: each band reads its tokens from DRAM once."""
-        each, kv_heads = -(-nodes * heads.group // heads.tile_rows), heads.kv or 1
-        tiles, sms = each * kv_heads, min(device.sm_count, MAX_PARTS)
-        # KV heads share no bytes, only DRAM pages. A wider band would just have more idle blocks when trees are small.
-        widest = min(each * max(kv_heads // each, 1), sms)
-        grids = [cls(band, -(-tiles // band), sms // band) for band in range(widest, 0, -1)]
-        grid = next(grid for grid in grids if tiles * grid.parts >= _GOOD_ENOUGH * grid.units * sms)
-        # Requests of like length are then cut at their ends, or into equal pieces, which leaves less to merge.
-        units = requests * grid.units
-        fewer = range(grid.parts, math.ceil(_GOOD_ENOUGH * grid.units * sms / tiles) - 1, -1)
-        return cls(grid.band, grid.units, next((n for n in fewer if n % units == 0 or units % n == 0), grid.parts))
-
-    def batch(self, call: Call, nodes: int, heads: Heads, capacity: int) -> Filled:
-        return _BATCH(
-            prefix_lens=call.prefix_lens,
-            sizes=call.sizes,
-            requests=call.batch,
-            nodes=nodes,
-            group=heads.group,
-            capacity=min(capacity, MAX_TOKENS),
-            band=self.band,
-            units_a_request=self.units,
-            parts=self.parts,
-            kv_heads=heads.kv or 1,
-        )
+        window = "" if self.window is None else f" and window={self.window}"
+        return f"trees of shape {list(self.tree_shape)} and {Heads(self.heads, self.kv_heads)}{window}"
 
 
 @dataclass(frozen=True, eq=False)
@@ -130,7 +69,7 @@ class PlanAttention(Operation):
     inputs = {"prefix_lens": COUNT, "tree.sizes": COUNT}
     outputs = {"plan": ArraySpec(("int32",), batched=False)}
     options = Purpose
-    variants = (_LATENT, _GROUPED)
+    variants = tuple(_VARIANTS.values())
 
     def output_shapes(self, call: Call, options: Purpose) -> Sequence[Shape]:
         shape = options.tree_shape
@@ -142,16 +81,16 @@ class PlanAttention(Operation):
             raise ValueError(f"tree.tokens has shape {list(shape)}; it should be [B, N], within the library's limits")
         call.batch_shape = shape[:-1]
         call.expect_per_request(call.prefix_lens, call.sizes)
-        return [(MAX_PARTS + 1, 2)]
+        return [(MAX_SPLITS + 1, 2)]
 
     def steps(self, call: Call, options: Purpose, device: Device) -> Sequence[Step]:
         nodes, heads = options.tree_shape[-1], Heads(options.heads, options.kv_heads)
         grid = Grid.choose(call.batch, nodes, heads, device)
-        variant = _LATENT if heads.kv is None else _GROUPED
-        return [Step(variant, grid.parts + 1, (grid.batch(call, nodes, heads, MAX_TOKENS), call.outputs["plan"]))]
+        batch = grid.batch(call, call.sizes, tree_mask(None, nodes, options.window), nodes, heads, MAX_TOKENS)
+        return [Step(_VARIANTS[heads.tiling], grid.splits + 1, (batch, call.outputs["plan"]))]
 
     def reference(self, arrays: Sequence[Array], options: Purpose) -> Sequence[Array]:
-        return [np.zeros((MAX_PARTS + 1, 2), np.int32)]  # the CPU divides nothing
+        return [np.zeros((MAX_SPLITS + 1, 2), np.int32)]  # the CPU divides nothing
 
 
 OPERATION = PlanAttention()
@@ -163,20 +102,35 @@ def plan_attention(
     heads: int,
     *,
     kv_heads: int | None = None,
+    window: int | None = None,
     out: AttentionPlan | None = None,
     stream: Any = None,
     device: Any = None,
 ) -> AttentionPlan:
     """Divide a step's attention among the SMs, once for all layers with this many query `heads`.
 
-    The plan is for `tree_attention` if `kv_heads` is given, and else for `tree_mla_attention`. One made for other
-    lengths still gives right results, only more slowly.
+    `prefix_lens` is [B] integers. The plan is for `tree_attention` if `kv_heads` is given, and else for
+    `tree_mla_attention`. One made for other lengths still gives right results, only more slowly. A layer with another
+    `window` passes the plan over, and divides its work itself.
     """
     require_tree(tree)
-    made_for = Purpose(tuple(shape_of("tree.tokens", tree.tokens)), *_check_heads(heads, kv_heads))
-    cuts = None if out is None else (cuts_of("out", out, made_for),)
-    (found,) = run(OPERATION, (prefix_lens, tree.sizes), made_for, cuts, stream, device)
+    if window is not None and kv_heads is None:
+        raise ValueError("window is given without kv_heads, but tree_mla_attention takes no window")
+    made_for = Purpose(
+        tuple(shape_of("tree.tokens", tree.tokens)), *_check_heads(heads, kv_heads), check_window(window)
+    )
+    if out is not None and _require_plan("out", out)._made_for != made_for:
+        raise ValueError(f"out is {out!r}; this call has {made_for}")
+    (found,) = run(OPERATION, (prefix_lens, tree.sizes), made_for, None if out is None else out._cuts, stream, device)
     return AttentionPlan(found, made_for) if out is None else out
+
+
+def split_points_of(plan: Any, needed_for: Purpose) -> Any:
+    """None where the kernel had better find its own: the plan is for another window, or was made on the host."""
+    made_for = _require_plan("plan", plan)._made_for
+    if made_for[:-1] != needed_for[:-1]:
+        raise ValueError(f"plan is {plan!r}; this call has {needed_for}")
+    return None if made_for.window != needed_for.window or isinstance(plan._cuts, np.ndarray) else plan._cuts
 
 
 def _check_heads(heads: Any, kv_heads: Any) -> Heads:
@@ -188,9 +142,7 @@ def _check_heads(heads: Any, kv_heads: Any) -> Heads:
     return Heads(heads, kv_heads)
 
 
-def cuts_of(name: str, plan: Any, needed_for: Purpose) -> Any:
+def _require_plan(name: str, plan: Any) -> AttentionPlan:
     if not isinstance(plan, AttentionPlan):
         raise TypeError(f"{name} is a {type(plan).__name__}; it should be a result of plan_attention")
-    if plan._made_for != needed_for:
-        raise ValueError(f"{name} is {plan!r}; this call has {needed_for}")
-    return plan._cuts
+    return plan

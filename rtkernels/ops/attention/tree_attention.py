@@ -1,64 +1,24 @@
 """tree_attention: grouped-query attention to the prefix, a node's ancestors and itself, over paged keys and values."""
 
+from collections.abc import Sequence
 from typing import Any
 
-from rtkernels.dispatch.operation import Call, Operand, TensorMap, Variant
-from rtkernels.dispatch.structs import ARRAY, Struct
+from rtkernels.dispatch.operation import Array
 from rtkernels.dispatch.workspace import Workspace
-from rtkernels.ops.attention.base import CACHE, INPUT_FIELDS, ROWS, TOKENS, Attention, Kernels, byte_strides
-from rtkernels.ops.attention.plan_attention import MAX_GROUPED_HEADS, AttentionPlan
-from rtkernels.ops.kv.layouts import HALF_TYPES
-from rtkernels.ops.results import MAX_BUDGET, Tree
+from rtkernels.ops.attention.base import TREE, Options, check_options
+from rtkernels.ops.attention.grouped import KEYS_AND_VALUES, SINKS, GroupedAttention, reference_keywords
+from rtkernels.ops.attention.plan_attention import AttentionPlan
+from rtkernels.ops.results import Tree, require_tree
 from rtkernels.reference import attention as reference
 
-WIDTHS = (64, 128)
 
-_MOST_TMA_TOKENS = 32  # a loader warp's share of a tile
-
-
-def _kernels(kind: str, width: int) -> Kernels:
-    tile, masks = 128 * width * 2, 2048
-    portable, hopper = 3 * tile + 1024, 6 * (tile + masks) + 1024
-    return Kernels(
-        Variant("attention/gqa_portable.cuh", f"gqa_portable<{kind}, {width}, {portable}>", 256, portable),
-        Variant("attention/sm90_gqa.cuh", f"sm90_gqa<{kind}, {width}, {hopper}>", 384, hopper, "sm_90a"),
-        Variant(
-            "attention/merge_splits.cuh", f"merge_splits<rtkernels::attention::Grouped, {kind}, {width}, 128, 2>", 128
-        ),
-        merge_blocks_a_cut=2,
-    )
-
-
-class TreeAttention(Attention):
+class TreeAttention(GroupedAttention):
     name = "tree_attention"
-    inputs = {"q": ROWS, "k_cache": CACHE, "v_cache": CACHE, **TOKENS}
-    cache_names = ("k_cache", "v_cache")
-    inputs_struct = Struct("attention/gqa.cuh", "GqaInputs<rtkernels::bf16>", **INPUT_FIELDS, values=ARRAY)
-    kernels = {(dtype, width): _kernels(kind, width) for dtype, kind in HALF_TYPES.items() for width in WIDTHS}
-    cache_rank, least_tma_page = 4, 16
-    exactly = staticmethod(reference.tree_attention)
+    inputs = {**KEYS_AND_VALUES, **TREE, "sinks": SINKS}
 
-    def check_widths(self, call: Call) -> int:
-        q, keys = call.q, call.k_cache
-        nodes, heads, width = call.split_batch(q, "N, H, D")
-        if width not in WIDTHS or not 1 <= heads <= MAX_GROUPED_HEADS or not 1 <= nodes <= MAX_BUDGET + 1:
-            raise ValueError(
-                f"q has shape {list(q.shape)}; it should be [B, N, H, D], with 1 to {MAX_BUDGET + 1} nodes, "
-                f"1 to {MAX_GROUPED_HEADS} heads, and a head size D of 64 or 128"
-            )
-        if len(keys.shape) != 4 or keys.shape[3] != width or not 1 <= keys.shape[0] < 2**31:
-            raise ValueError(
-                f"k_cache has shape {list(keys.shape)}; it should be [pages, page_size, kv_heads, {width}]"
-            )
-        if not keys.shape[2] or heads % keys.shape[2]:
-            raise ValueError(f"k_cache has {keys.shape[2]} KV heads; that should divide the {heads} heads of q")
-        call.v_cache.expect(keys.shape, "like k_cache")
-        return width
-
-    def page_map(self, cache: Operand) -> TensorMap:
-        (pages, page_size, kv_heads, width), (page, token, head) = cache.shape, byte_strides(cache)
-        box = (64, min(page_size, _MOST_TMA_TOKENS), 1, 1)
-        return TensorMap(cache, (width, page_size, kv_heads, pages), (token, head, page), box)
+    def attend_on_cpu(self, arrays: Sequence[Array], options: Options, precision: type) -> tuple[Array, Array]:
+        *paged_tree, _, sinks = arrays
+        return reference.tree_attention(*paged_tree, **reference_keywords(options, sinks, precision))
 
 
 OPERATION = TreeAttention()
@@ -73,6 +33,11 @@ def tree_attention(
     tree: Tree,
     *,
     scale: float,
+    window: int | None = None,
+    sinks: Any = None,
+    soft_cap: float | None = None,
+    k_scale: float = 1.0,
+    v_scale: float = 1.0,
     return_lse: bool = False,
     plan: AttentionPlan | None = None,
     backend: str = "auto",
@@ -83,22 +48,19 @@ def tree_attention(
 ) -> Any:
     """Attention of `q` [B, N, H, D] over caches [pages, page_size, kv_heads, D], under the tree's mask.
 
-    D is 64 or 128, and head h reads KV head h // (H / kv_heads). Node i is stored at token `prefix_lens[b] + i`.
-    Returns `o`, shaped like `q`, or with `return_lse` the pair of it and the log-sum-exp [B, N, H]. Unused nodes, and
+    `q` is bfloat16 or float16, or on the CPU float32. The caches are of that type or float8_e4m3fn, and hold keys over
+    `k_scale` and values over `v_scale`. D is 64, 96, 128 or 256, and head h reads KV head h // (H / kv_heads).
+    `block_table` [B, max_pages] and `prefix_lens` [B] are integers, and node i is stored at token `prefix_lens[b] + i`.
+
+    With `window`, a node at position p = prefix + depth sees only positions above p - window, and no token before the
+    root's window is read. `soft_cap` c turns a scaled score s into c tanh(s / c). `sinks`, float32 [H], is one more
+    logit in each row's denominator.
+
+    Returns `o`, like `q`, or with `return_lse` the pair of it and the float32 log-sum-exp [B, N, H]. Unused nodes, and
     requests with a negative prefix length, get zeros and -inf.
     """
-    return OPERATION.run(
-        q,
-        (k_cache, v_cache),
-        block_table,
-        prefix_lens,
-        tree,
-        scale,
-        return_lse,
-        plan,
-        backend,
-        out,
-        workspace,
-        stream,
-        device,
-    )
+    require_tree(tree)
+    options = check_options(scale, backend, return_lse, k_scale, v_scale, window, soft_cap)
+    points = OPERATION.split_points(plan, q, k_cache, options.window)
+    inputs = (q, k_cache, v_cache, block_table, prefix_lens, tree.mask, tree.sizes, points, sinks)
+    return OPERATION.run(inputs, options, out, workspace, stream, device)

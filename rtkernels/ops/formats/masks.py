@@ -9,6 +9,7 @@ import numpy as np
 from rtkernels.dispatch.convert import dtype_name
 from rtkernels.dispatch.operation import BITS, Array, ArraySpec, Call, Operation, Shape, Step, Variant, integer
 from rtkernels.dispatch.run import run
+from rtkernels.ops.attention.schedule import MAX_TOKENS, check_window
 from rtkernels.ops.results import MAX_BUDGET, Tree, require_tree
 from rtkernels.reference import formats as reference
 from rtkernels.runtime.device import Device
@@ -22,6 +23,7 @@ _BY_WIDTH = {
 class Options(NamedTuple):
     prefix_len: int
     dtype: str
+    window: int | None = None
 
 
 def mask_nodes(call: Call) -> int:
@@ -60,13 +62,14 @@ class ExpandMask(Operation):
             call.outputs["mask"],
             bool(self.head_axis),
             options.prefix_len,
+            options.window or 0,
             *values.view(f"u{values.itemsize}"),
         )
         return [Step(_BY_WIDTH[values.itemsize], (call.mask.shape[-2], call.batch), args)]
 
     def reference(self, arrays: Sequence[Array], options: Options) -> Sequence[Array]:
         seen, hidden = _seen_and_hidden(options.dtype)
-        return [np.where(reference.dense_mask(arrays[0], options.prefix_len), seen, hidden)]
+        return [np.where(reference.dense_mask(arrays[0], options.prefix_len, options.window), seen, hidden)]
 
 
 DENSE, ADDITIVE = ExpandMask("dense_mask", ()), ExpandMask("additive_mask", (1,))
@@ -78,10 +81,21 @@ def dense_mask(tree: Tree, *, out: Any = None, stream: Any = None, device: Any =
 
 
 def additive_mask(
-    tree: Tree, prefix_len: int, dtype: Any, *, out: Any = None, stream: Any = None, device: Any = None
+    tree: Tree,
+    prefix_len: int,
+    dtype: Any,
+    *,
+    window: int | None = None,
+    out: Any = None,
+    stream: Any = None,
+    device: Any = None,
 ) -> Any:
-    """[B, 1, N, prefix_len + N], as transformers takes it: 0 where a node sees a token, else the type's minimum."""
-    options = Options(integer("prefix_len", prefix_len, 0, 2**30), dtype_name(dtype))
+    """[B, 1, N, prefix_len + N], as transformers takes it: 0 where a node sees a token, else the type's minimum.
+
+    transformers applies no sliding window to such a mask, so give the layer's as `window`. A node at position
+    p = prefix_len + depth then sees only the positions above p - window.
+    """
+    options = Options(integer("prefix_len", prefix_len, 0, MAX_TOKENS), dtype_name(dtype), check_window(window))
     if options.dtype not in _FLOATS:
         raise TypeError(f"dtype is {options.dtype}; it should be one of {', '.join(_FLOATS)}")
     return run(ADDITIVE, (require_tree(tree).mask,), options, out, stream, device)[0]

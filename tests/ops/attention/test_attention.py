@@ -8,7 +8,7 @@ import pytest
 import rtkernels as rk
 from rtkernels.runtime import memory
 from rtkernels.runtime.device import get_device
-from tests.ops.attention_cases import Case
+from tests.ops.attention_cases import TOLERANCE, Case
 from tests.support import late_copy, torch_capture
 
 gpu = pytest.mark.gpu
@@ -94,9 +94,9 @@ def test_strided_arrays_int64_and_no_batch_axis(random_case, backend):
     def spread(array):
         """The same values, inside a larger array of NaN."""
         large = np.full([2 * length for length in array.shape[:-1]] + [640], np.nan, array.dtype)
-        window = (*[slice(1, None, 2)] * (array.ndim - 1), slice(8, 8 + array.shape[-1]))
-        large[window] = array
-        return rk.to_device(large)[window]
+        inside = (*[slice(1, None, 2)] * (array.ndim - 1), slice(8, 8 + array.shape[-1]))
+        large[inside] = array
+        return rk.to_device(large)[inside]
 
     q, o, *caches = map(spread, (case.q, case.q[..., : case.o_shape[-1]], *case.caches))
     table, lens, tree = (
@@ -111,19 +111,76 @@ def test_strided_arrays_int64_and_no_batch_axis(random_case, backend):
     case.check(np.stack([o.numpy()[0], alone.numpy()]))
 
 
-def test_bad_device_values_stay_in_their_request(random_case, backend):
-    case = random_case([140] * 4, 3, 2, page_size=8)
-    arrays = case.on_device()
-    table, lens, sizes = (
-        case.block_table.astype(np.int64),
-        np.array([2**40, 140, 140, 140]),
-        np.array([3, 3, 2**30, 3], "i"),
-    )
-    table[1, :3] = [-5, 2**33, 10**6]
+def test_bad_device_values_do_what_is_promised_and_stay_in_their_request(random_case, backend):
+    case = random_case([144, 140, 140, 140, 140], 3, 2, page_size=8)
+    case.block_table = case.block_table[:, :18]
+    arrays, table = case.on_device(), case.block_table.astype(np.int64)
+    # Pages outside the cache read as zeros, even where an int64's low half names a page inside it.
+    for cache in case.caches:
+        cache[table[1, :6]] = 0
+    table[1, :6] = [-5, 2**33, 10**6, 2**32 + table[3, 0], table[3, 0] - 2**32, 2**31 + 4]
+    lens, sizes = np.array([2**40, 140, 140, 140, 140]), np.array([3, 3, 2**30, 3, -7], "i")
     arrays[-3], arrays[-2], arrays[-1].sizes = map(rk.to_device, (table, lens, sizes))
-    o = case.run(backend, arrays)[0]
-    o[:2] = case.attend(*case.on_host(), device="cpu")[:2]
-    case.check(o)
+    # Sizes are clamped, and tokens beyond the table are hidden: the first request sees its 144 and none of its nodes.
+    case.tree.sizes[4], case.tree.mask[0] = 0, 0
+    case.block_table = np.pad(case.block_table, ((0, 0), (0, 1)), "edge")
+    case.check(*case.run(backend, arrays))
+
+
+def test_a_tree_of_no_nodes_is_padding(random_case, device):
+    case = random_case([20, 9], 3, 2)
+    case.tree.sizes[0], case.block_table[0] = 0, -1
+    o, lse = case.attend(*case.on_host(), return_lse=True, device=device)
+    assert not o[0].any() and np.isneginf(lse[0]).all()
+    case.check(o, lse)
+
+
+@pytest.mark.parametrize(("dtype", "size"), [("float16", 12000), ("float16", -60000), ("bfloat16", 3e15)])
+def test_huge_equal_scores_give_the_mean_of_the_values(random_case, backend, dtype, size):
+    """Logits of 1e9 and more, in pieces of unequal length. MLA's first 512 columns are its values, so q skips them."""
+    case = random_case([700], 3, 2, dtype=dtype)
+    case.q[:] = 0
+    case.q[..., -64:], case.caches[0][..., -64:] = abs(size), size
+    case.check(*case.run(backend))
+
+
+def test_large_scores_that_keep_rising(random_case, backend):
+    """Every product is exact. The peak passes from ordinary to huge, in steps of a little and of a lot."""
+    case = random_case([600], 3, 2, dtype="float16")
+    case.q[:], case.caches[0][..., -2:] = 0, 0
+    case.q[..., -2:], case.options["scale"] = (4096, 1), np.log(2)
+    rows, tokens = case.rows(0, np.arange(603)), np.arange(603)
+    case.caches[0][..., -2].T[..., rows[1], rows[0]] = np.minimum(tokens // 20, 20)
+    case.caches[0][..., -1].T[..., rows[1], rows[0]] = tokens // 30
+    case.check(*case.run(backend))
+
+
+def test_where_values_cancel_the_error_is_small_beside_the_values(random_case, backend):
+    """Outliers of either sign in the values. Their mean is then far smaller than they are, and less exact."""
+    case, rng = random_case([300], 4, 4), np.random.default_rng(1)
+    values = case.caches[-1]
+    values[..., :2] = 200 * rng.choice([-1, 1], values[..., :2].shape)
+    case.q[..., :2] = 0
+    error = np.linalg.norm(case.run(backend)[0].astype(float) - case.in_float64()[0], axis=-1)
+    assert (error <= TOLERANCE["bfloat16"] * 200 * 2**0.5).all() and error.any()
+
+
+@pytest.mark.parametrize("prefix_lens", [[20], [20, 9]])
+def test_queries_without_a_batch_axis_are_blamed_beside_a_batch(random_case, device, prefix_lens):
+    case = random_case(prefix_lens, 3, 2)
+    q, *rest = case.on_host()
+    with pytest.raises(ValueError, match=rf"^q has shape .* should be \[{len(q)}, N, H, D\]"):
+        case.attend(q.reshape(-1, *q.shape[2:]), *rest, device=device)
+
+
+def test_float32_runs_on_the_cpu_alone(random_case, cuda):
+    case = random_case([50, -1], 5, 2, dtype="float32")
+    o, lse = case.attend(*case.on_host(), return_lse=True, device="cpu")
+    assert o.dtype == np.float32
+    case.check(o, lse)
+    for arrays in (case.on_host(), case.on_device()):
+        with pytest.raises(TypeError, match="q is float32, which only the CPU takes"):
+            case.attend(*arrays, device=cuda)
 
 
 def test_host_arrays(random_case, device):

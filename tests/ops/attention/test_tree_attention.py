@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import rtkernels as rk
-from tests.ops.attention_cases import SCALE, Case
+from tests.ops.attention_cases import FP8, SCALE, Case
 from tests.support import permuted
 
 gpu = pytest.mark.gpu
@@ -66,8 +66,8 @@ def test_a_unit_in_many_pieces(many_sms, width, pieces):
 
 def test_a_small_tree_in_a_large_graph_still_has_its_tokens_split(many_sms):
     tree = rk.Tree(rk.empty((1, 1025), "int32"), *[None] * 6, rk.to_device([17]), None)
-    cuts = rk.plan_attention(rk.to_device([16384]), tree, 32, kv_heads=8)._cuts.numpy()
-    assert cuts[:4, 0].tolist() == [0] * 4 and np.diff(cuts[:4, 1]).min() > 30
+    points = rk.plan_attention(rk.to_device([16384]), tree, 32, kv_heads=8)._cuts.numpy()
+    assert points[:4, 0].tolist() == [0] * 4 and np.diff(points[:4, 1]).min() > 30
 
 
 def test_caches_that_lie_head_by_head_in_one_array(backend):
@@ -94,12 +94,23 @@ def test_wrong_arguments_are_named(device):
     good = dict(zip(("q", "k_cache", "v_cache", "block_table", "prefix_lens", "tree"), case.on_host(), strict=True))
     keys, latent_plan = case.caches[0], rk.plan_attention(case.prefix_lens, case.tree, 6, device="cpu")
     for change, error, message in [
-        ({"q": case.q[..., :32]}, ValueError, r"q has shape \[1, 3, 6, 32\].*64 or 128"),
+        ({"q": case.q[..., :32]}, ValueError, r"q has shape \[1, 3, 6, 32\].*64, 96, 128 or 256"),
         ({"q": case.q[:, :, :5]}, ValueError, "2 KV heads; that should divide the 5 heads"),
         ({"q": case.q[0, 0]}, ValueError, r"q has shape \[6, 64\]"),
         ({"k_cache": keys[:, :, :0]}, ValueError, "0 KV heads"),
         ({"k_cache": keys[:, :, 0]}, ValueError, r"k_cache has shape.*kv_heads, 64\]"),
-        ({"k_cache": keys.astype("f")}, TypeError, "k_cache is float32; it should be bfloat16 or float16"),
+        ({"k_cache": keys.astype("f")}, TypeError, "q is bfloat16; it should be float32, like k_cache"),
+        ({"k_cache": keys.astype(FP8)}, TypeError, f"v_cache is bfloat16; it should be {FP8}, like k_cache"),
+        ({"k_cache": keys.astype("float8_e5m2")}, TypeError, "k_cache is float8_e5m2"),
+        ({"window": 0}, ValueError, "window is 0"),
+        ({"window": 1.5}, TypeError, "window is 1.5"),
+        ({"soft_cap": 0}, ValueError, "soft_cap is 0"),
+        ({"k_scale": -1}, ValueError, "k_scale is -1"),
+        ({"v_scale": "1"}, TypeError, "v_scale is a str"),
+        ({"k_scale": 1e-20, "scale": 1e-20}, ValueError, "scale times the cache's scale is 1e-40"),
+        ({"sinks": np.zeros(2)}, ValueError, r"sinks has shape \[2\]; it should be \[6\]"),
+        ({"sinks": np.full(6, np.nan)}, ValueError, r"sinks\[0\] is nan"),
+        ({"block_table": [[-1, -1]], "window": 2}, ValueError, r"block_table\[0, 1\] is -1"),
         ({"v_cache": keys[1:]}, ValueError, "v_cache has shape.*like k_cache"),
         ({"v_cache": keys.astype("float16")}, TypeError, "v_cache is float16; it should be bfloat16, like k_cache"),
         ({"k_cache": keys[:, :12], "v_cache": keys[:, :12]}, ValueError, "k_cache's page size is 12"),

@@ -63,11 +63,7 @@ def test_wrong_arguments_are_named(device):
         ({"q": np.zeros((1, 3, 129, 576), "bfloat16")}, ValueError, "1 to 128 heads"),
         ({"q": case.q[:, :2]}, ValueError, "tree.mask has shape.*q has 2 nodes"),
         ({"q": case.q.astype("float16")}, TypeError, "q is float16; it should be bfloat16"),
-        (
-            {"q": case.q.astype("f"), "cache": case.caches[0].astype("f")},
-            TypeError,
-            "float32; it should be bfloat16 or float16",
-        ),
+        ({"cache_scale": 0.0}, ValueError, "cache_scale is 0.0"),
         ({"cache": case.caches[0][:, :12]}, ValueError, "page size is 12"),
         ({"cache": case.caches[0][0]}, ValueError, "cache has shape"),
         ({"block_table": case.block_table[0]}, ValueError, "block_table has shape"),

@@ -1,0 +1,101 @@
+// The mask policy: which tokens a block must read, and which of those each of its rows sees.
+//
+// Node i is stored as token prefix + i. It sees the tokens of one range, less the tree's nodes that aren't its
+// ancestors. Depth rises with the index along a root path, so a sliding window only moves the start of that range.
+#pragma once
+
+#include "../common/warp.cuh"
+
+namespace rtkernels::attention {
+
+struct TokenRange {
+  int begin, end;
+
+  __device__ bool empty() const { return begin >= end; }
+  __device__ bool holds(int token) const { return begin <= token && token < end; }
+  __device__ bool covers(int first, int count) const { return begin <= first && first + count <= end; }
+
+  // Bit i says whether it holds token `first` + i.
+  __device__ u32 bits(int first) const { return ones_from(begin - first) & ~ones_from(end - first); }
+
+ private:
+  __device__ static u32 ones_from(int bit) { return bit >= 32 ? 0 : ~0u << max(bit, 0); }
+};
+
+// Bit i of word j says whether a row sees token 32 j + i, counted from some first one.
+template <int kWords>
+struct alignas(4 * kWords) MaskWords {
+  u32 word[kWords];
+};
+
+// The first token in the window of a tree's node. `path` is its row of the mask, which has depth + 1 bits set.
+__device__ inline int first_token_of_path(const u32* path, int node, int prefix, int window) {
+  int depth = -1;
+#pragma unroll 1
+  for (int word = 0; word <= node / 32; ++word) depth += __popc(path[word]);
+  if (depth < window) return max(prefix + depth - window + 1, 0);
+
+  // The window begins inside the tree. Pass over the ancestors that lie before it.
+  int passed = depth + 1 - window, word = 0;
+#pragma unroll 1
+  for (; __popc(path[word]) <= passed; ++word) passed -= __popc(path[word]);
+  u32 ancestors = path[word];
+#pragma unroll 1
+  for (; passed > 0; --passed) ancestors &= ancestors - 1;
+  return prefix + 32 * word + __ffs(ancestors) - 1;
+}
+
+// MLA has only trees with no window, and its kernels compile the other cases away.
+template <class Tiling>
+struct Mask {
+  Array<const u32> tree;  // [B, nodes, words], as Tree.mask
+  int words;              // 0 for a block: it has no tree, and its nodes are a chain
+  int window;             // a node at position p sees nothing at or before p - window; 0 for no window
+  int lookahead;          // how many nodes after its own a node sees: 0, but for a block that isn't causal
+
+  __device__ bool is_tree() const { return !Tiling::kGrouped || words != 0; }
+  __device__ bool has_window() const { return Tiling::kGrouped && window != 0; }
+
+  // The first token in the window of a node at this position.
+  __device__ int window_start(int position) const { return has_window() ? max(position - window + 1, 0) : 0; }
+
+  // One past the last token that a node of a tree of `size` can see.
+  __device__ int sight_end(int prefix, int size, int node) const {
+    return prefix + min(node + 1 + (Tiling::kGrouped ? lookahead : 0), size);
+  }
+
+  // Holds every token that any node from `first` to `last` sees. In a tree, a node's depth is from 0 to its index.
+  __device__ TokenRange seen_by_any(int prefix, int size, int first, int last) const {
+    return {window_start(is_tree() ? prefix : prefix + first), sight_end(prefix, size, last)};
+  }
+
+  // Tokens that all those nodes see. A tile within them needs no mask.
+  __device__ TokenRange seen_by_all(int prefix, int size, int first, int last) const {
+    return {window_start(prefix + last), is_tree() ? prefix : sight_end(prefix, size, first)};
+  }
+
+  // The first token that a node sees under the window.
+  __device__ int first_token(int request, int prefix, int node) const {
+    return is_tree() ? first_token_of_path(tree.at(request, node), node, prefix, window) : window_start(prefix + node);
+  }
+
+  // Which tokens a node whose range is `sight` sees, from `first` on.
+  template <int kWords>
+  __device__ MaskWords<kWords> visible(int request, int prefix, int node, TokenRange sight, int first) const {
+    // The prefix's ones and then the node's row of the tree's mask are one string of bits. Load the words in question.
+    const u32* path = tree.at(request, node);
+    const int first_node = first - prefix, first_word = first_node >> 5, stored = sight.empty() ? 0 : words;
+    u32 string[kWords + 1];
+#pragma unroll
+    for (int i = 0; i <= kWords; ++i) string[i] = u32(first_word + i) < stored ? path[first_word + i] : ~0u;
+
+    MaskWords<kWords> seen;
+#pragma unroll
+    for (int i = 0; i < kWords; ++i) {
+      seen.word[i] = u32((u64(string[i + 1]) << 32 | string[i]) >> (first_node & 31)) & sight.bits(first + 32 * i);
+    }
+    return seen;
+  }
+};
+
+}  // namespace rtkernels::attention

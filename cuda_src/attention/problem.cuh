@@ -1,0 +1,128 @@
+// The one argument of an attention kernel, and how its queries and tokens are fetched.
+#pragma once
+
+#include "outputs.cuh"
+#include "tiles.cuh"
+
+namespace rtkernels::attention {
+
+// All that is needed to end one row of a segment.
+struct alignas(8) RowEnd {
+  RowTarget target;
+  float sink;  // a logit, or -inf
+  bool live, whole;
+};
+
+template <class C>
+struct Problem {
+  using Tiling = typename C::Tiling;
+  using Cache = typename C::Cache;
+
+  Batch<Tiling> batch;
+  Outputs<Tiling, typename C::T> out;
+  Array<const typename C::T> q;  // [B, nodes, heads, width]
+  Array<const Cache> keys;       // [pages, page size, KV heads, width], or MLA's [pages, page size, width]
+  Array<const Cache> values;     // shaped like the keys; null for MLA
+  Indices block_table;           // [B, pages of a request]
+  Array<const SplitPoint> plan;  // [splits + 1], or null
+  Array<const float> sinks;      // [heads], or null
+  ScoreTransform transform;
+  float value_scale;
+  int pages, page_shift;
+
+  // Of a query and a key. Heads of 96 run as heads of 128 that end in zeros.
+  __device__ int columns() const { return C::kWidth == 128 && out.columns == 96 ? 96 : C::kWidth; }
+
+  __device__ bool pages_suit_tma() const { return C::kLeastTmaPage > 0 && 1 << page_shift >= C::kLeastTmaPage; }
+
+  // While the first two warps load the block's split, the next two prefetch what it will probably lead to.
+  __device__ void prefetch_likely_request() const {
+    if (warp_id() / 2 != 1) return;
+    const int request = batch.likely_request(blockIdx.y), entry = 32 * lane_id();
+    if (warp_id() == 2) batch.prefetch_lengths(request);
+    if (warp_id() == 3 && entry < batch.capacity >> page_shift) block_table.prefetch(request, 0, entry);
+  }
+
+  // That of the row tile's row `row`, or if that isn't in use, any query.
+  __device__ const typename C::T* query(const RowTile<Tiling>& rows, int row) const {
+    if (row >= rows.live_rows) row = 0;
+    return q.at(u32(rows.request), rows.node(batch, row), rows.head(batch, row));
+  }
+
+  // Eight neighbouring lanes start the copy of one query, to row `row % kRows` of `tile`.
+  template <int kRows>
+  __device__ void copy_query(Tile<C, kRows>& tile, const RowTile<Tiling>& rows, int row) const {
+    tile.copy_row(row, query(rows, row), row < rows.live_rows, columns());
+  }
+
+  // A warp starts the copy of kCount queries. Lane l names the row l % kCount of them.
+  template <int kCount>
+  __device__ void copy_queries(Tile<C, C::kRows>& tile, const RowTile<Tiling>& rows, int row) const {
+    tile.template copy_rows<kCount>(row & -kCount, query(rows, row), row < rows.live_rows, columns());
+  }
+
+  // -1 outside the segment's tokens. An int32 isn't looked at here, so that its load can stay in flight.
+  __device__ int page_of(const Segment<Tiling>& segment, int token) const {
+    const i64 at = u32(segment.request) * block_table.stride[0] + u32(token >> page_shift);
+    const bool wanted = segment.tokens.holds(token);
+    int page = -1;
+    if (block_table.bytes == 8) {
+      if (wanted) page = min(static_cast<const u64*>(block_table.data)[at], u64(~0u));
+    } else if (wanted) {
+      page = static_cast<const int*>(block_table.data)[at];
+    }
+    return page;
+  }
+
+  __device__ int offset_in_page(int token) const { return token & ((1 << page_shift) - 1); }
+
+  // Each kRowLanes neighbouring lanes name one token of MLA's cache and its page, and start its copy.
+  template <class... Policy>
+  __device__ void copy_token(Tile<C, C::kTileTokens>& tile, int token, int page, Policy... policy) const {
+    const bool present = u32(page) < pages;
+    tile.copy_row(token, keys.at(present ? u32(page) : 0, u32(offset_in_page(token))), present, columns(), policy...);
+  }
+
+  // A warp starts the copy of kCount tokens of one head. Lane l names the token l % kCount of them, and its page.
+  template <int kCount, class... Policy>
+  __device__ void copy_tokens(Tile<C, C::kTileTokens>& tile, const Array<const Cache>& from, int kv_head, int token,
+                              int page, Policy... policy) const {
+    const bool present = u32(page) < pages;
+    const Cache* mine = from.at(present ? u32(page) : 0, u32(offset_in_page(token)), u32(kv_head));
+    tile.template copy_rows<kCount>(token & -kCount, mine, present, columns(), policy...);
+  }
+
+  // A sink counts once however a unit is split: in its first segment.
+  __device__ RowEnd row_end(const Segment<Tiling>& segment, int row) const {
+    const bool live = row < segment.live_rows,
+               sinks_here = Tiling::kGrouped && sinks.data && segment.piece != kContinued;
+    const float sink = live && sinks_here ? *sinks.at(segment.head(batch, row)) * kLog2E : -infinity();
+    return {out.target(batch, segment, row), sink, live, segment.piece == kWhole};
+  }
+
+  // Ends a row's softmax, and stores its denominator if `stores`. Returns what its weighted values are to be multiplied
+  // by.
+  __device__ float finish_row(const RowEnd& row, const OnlineSoftmax<typename C::Math>& softmax, int half,
+                              bool stores = true) const {
+    RowTotal total = softmax.template total<typename C::T>(half, row.live);
+    total.add_sink(row.sink);
+    if (stores) out.store_denominator(row.target, row.whole, total.denominator);
+    return total.inverse * value_scale * (C::kFp8 ? fp8::kWidenedUnit : 1);
+  }
+};
+
+// The tiles that hold a segment's tokens, numbered from the request's first token.
+template <class C>
+struct TileRange {
+  int first, end;
+
+  __device__ explicit TileRange(const Segment<typename C::Tiling>& segment)
+      : first(u32(segment.tokens.begin) / C::kTileTokens), end(ceil_div<u32>(segment.tokens.end, C::kTileTokens)) {}
+};
+
+template <class C>
+__device__ bool covers_tile(TokenRange tokens, int tile) {
+  return tokens.covers(tile * C::kTileTokens, C::kTileTokens);
+}
+
+}  // namespace rtkernels::attention

@@ -1,0 +1,116 @@
+"""The shape of every attention kernel. cuda_src/attention/config.cuh takes these numbers, and checks them."""
+
+import itertools
+from typing import NamedTuple
+
+from rtkernels.dispatch.operation import Serves, Variant
+from rtkernels.ops.kv.layouts import HALF_TYPES
+
+FP8 = "float8_e4m3fn"
+MLA_KEY_WIDTH, MLA_VALUE_WIDTH = 576, 512
+KERNEL_WIDTHS = {64: 64, 96: 128, 128: 128, 256: 256}
+"""By head size. Heads of 96 run as heads of 128 that end in zeros."""
+
+_KIB = 1024
+_MERGE_THREADS = 128
+
+
+class Tiling(NamedTuple):
+    """What the schedule knows of a kernel."""
+
+    name: str
+    rows: int
+    """Query rows that a block holds."""
+
+    def __str__(self) -> str:
+        return f"rtkernels::attention::{self.name}<{self.rows}>"
+
+
+LATENT, GROUPED = Tiling("Latent", 64), Tiling("Grouped", 128)
+
+
+class Config(NamedTuple):
+    """The fields are in the order of the C++ template's parameters."""
+
+    tiling: Tiling
+    dtype: str
+    cache_dtype: str
+    width: int
+    """Of a query and a key."""
+    tile_tokens: int
+    stages: int
+    """Tiles in the ring in shared memory."""
+    threads: int
+    shared_bytes: int
+    box_tokens: int = 0
+    """The most tokens in one TMA box: a producer warp's share of a tile."""
+    least_tma_page: int = 0
+    """Smaller pages are gathered faster than TMA takes their boxes. 0 if all pages are gathered."""
+
+    def __str__(self) -> str:
+        types = HALF_TYPES | {FP8: "rtkernels::attention::fp8"}
+        arguments = (self.tiling, types[self.dtype], types[self.cache_dtype], *self[3:])
+        return f"rtkernels::attention::Config<{', '.join(map(str, arguments))}>"
+
+    def variant(self, kernel: str) -> Variant:
+        only_arch = "sm_90a" if kernel.startswith("sm90") else None
+        serves = Serves(self.dtype, self.width, self.cache_dtype == FP8)
+        return Variant(
+            f"attention/{kernel}.cuh", f"{kernel}<{self}>", self.threads, self.shared_bytes, only_arch, serves
+        )
+
+
+class Kernels(NamedTuple):
+    """Those for one width and one pair of types."""
+
+    portable: Variant
+    hopper: Variant
+    merge: Variant
+    hopper_config: Config
+    value_width: int
+    merge_blocks: int
+    """For each split point."""
+
+
+def _grouped(dtype: str, cache_dtype: str, width: int) -> Kernels:
+    def config(tile_tokens: int, stages: int, threads: int, more_bytes: int) -> Config:
+        ring_bytes = stages * tile_tokens * width * 2
+        return Config(GROUPED, dtype, cache_dtype, width, tile_tokens, stages, threads, ring_bytes + more_bytes + _KIB)
+
+    # A head of 256 takes twice the registers for its output, so its scores must take fewer.
+    wide = width == 256
+    notes_and_queries = 19 * _KIB + (GROUPED.rows * width * 2 if wide else 0)
+    portable = config(tile_tokens=32 if wide else 128, stages=6 if wide else 3, threads=256, more_bytes=0)
+    hopper = config(tile_tokens=64 if wide else 128, stages=4 if wide else 6, threads=384, more_bytes=notes_and_queries)
+    return _kernels("gqa", portable, hopper, least_tma_page=16, value_width=width)
+
+
+def _latent(dtype: str, cache_dtype: str) -> Kernels:
+    common = (LATENT, dtype, cache_dtype, MLA_KEY_WIDTH)
+    portable = Config(*common, tile_tokens=32, stages=2, threads=256, shared_bytes=97 * _KIB)
+    hopper = Config(*common, tile_tokens=32, stages=5, threads=512, shared_bytes=208 * _KIB)
+    return _kernels("mla", portable, hopper, least_tma_page=8, value_width=MLA_VALUE_WIDTH)
+
+
+def _kernels(name: str, portable: Config, hopper: Config, least_tma_page: int, value_width: int) -> Kernels:
+    # An fp8 tile is always gathered, so that each thread can widen just what it copied.
+    by_tma = hopper.cache_dtype != FP8
+    hopper = hopper._replace(box_tokens=hopper.tile_tokens // 4, least_tma_page=least_tma_page * by_tma)
+    merge_blocks = 2 if value_width <= 128 else 4
+    merge = Variant(
+        "attention/merge_splits.cuh",
+        f"merge_splits<{hopper.tiling}, {HALF_TYPES[hopper.dtype]}, {value_width}, {_MERGE_THREADS}, {merge_blocks}>",
+        _MERGE_THREADS,
+        serves=Serves(hopper.dtype, hopper.width),
+    )
+    main = portable.variant(f"{name}_portable"), hopper.variant(f"sm90_{name}")
+    return Kernels(*main, merge, hopper, value_width, merge_blocks)
+
+
+_TYPES = [(dtype, cache_dtype) for dtype in HALF_TYPES for cache_dtype in (dtype, FP8)]
+
+GROUPED_KERNELS = {
+    (*types, size): _grouped(*types, width) for types, (size, width) in itertools.product(_TYPES, KERNEL_WIDTHS.items())
+}
+LATENT_KERNELS = {(*types, MLA_KEY_WIDTH): _latent(*types) for types in _TYPES}
+"""Both by the queries' type, the cache's, and the head size."""

@@ -1,0 +1,115 @@
+"""The host's half of the split-KV schedule: the grid. cuda_src/attention/schedule.cuh is the device's half."""
+
+import math
+from typing import Any, NamedTuple
+
+from rtkernels.dispatch.operation import Call, Operand, integer
+from rtkernels.dispatch.structs import ARRAY, INDICES, Filled, Struct
+from rtkernels.ops.attention.config import GROUPED, LATENT, Tiling
+from rtkernels.runtime.device import Device
+
+MAX_LATENT_HEADS, MAX_GROUPED_HEADS = 128, 1024
+MAX_TOKENS = 1 << 30
+MAX_SPLITS = 255
+"""A plan has room for this many, so that its shape is the same on every GPU."""
+
+_BUSY_ENOUGH = 0.95
+
+_MASK = Struct("attention/mask.cuh", f"Mask<{GROUPED}>", tree=ARRAY, words="int32", window="int32", lookahead="int32")
+_DIVISOR = Struct("attention/schedule.cuh", "Divisor", value="int32", multiplier="uint32", shift="uint32")
+BATCH = Struct(
+    "attention/schedule.cuh",
+    f"Batch<{GROUPED}>",
+    prefix_lens=INDICES,
+    sizes=INDICES,
+    mask=_MASK,
+    requests="int32",
+    nodes="int32",
+    kv_heads="int32",
+    group=_DIVISOR,
+    tiles_per_head=_DIVISOR,
+    units_per_request=_DIVISOR,
+    capacity="int32",
+    unit_blocks="int32",
+    splits="int32",
+)
+
+
+class Heads(NamedTuple):
+    """A layer's heads, which decide its tiling."""
+
+    query: int
+    kv: int | None
+    """None for MLA."""
+
+    @property
+    def group(self) -> int:
+        return self.query // (self.kv or 1)
+
+    @property
+    def tiling(self) -> Tiling:
+        return LATENT if self.kv is None else GROUPED
+
+    def row_tiles(self, nodes: int) -> int:
+        """Of one KV head."""
+        return -(-nodes * self.group // self.tiling.rows)
+
+    def __str__(self) -> str:
+        return f"{self.query} heads " + ("of MLA" if self.kv is None else f"with kv_heads={self.kv}")
+
+
+class Grid(NamedTuple):
+    """The launch is (unit_blocks, splits) blocks, at most one for each SM."""
+
+    unit_blocks: int
+    """Neighbouring row tiles that make a work unit. Its blocks read the same tokens at the same time."""
+    units_per_request: int
+    splits: int
+    """Equal shares of all the units' tokens."""
+
+    @classmethod
+    def choose(cls, requests: int, nodes: int, heads: Heads, device: Device) -> "Grid":
+        """The widest unit that keeps nearly all SMs busy, as each unit reads its tokens from DRAM once."""
+        tiles_per_head, kv_heads = heads.row_tiles(nodes), heads.kv or 1
+        tiles, sms = tiles_per_head * kv_heads, min(device.sm_count, MAX_SPLITS)
+        # KV heads share no bytes, only DRAM pages. A wider unit would just have more idle blocks when trees are small.
+        widest = min(tiles_per_head * max(kv_heads // tiles_per_head, 1), sms)
+        grids = (cls(blocks, -(-tiles // blocks), sms // blocks) for blocks in range(widest, 0, -1))
+        grid = next(grid for grid in grids if tiles * grid.splits >= _BUSY_ENOUGH * grid.units_per_request * sms)
+        # Requests of like length are then split at their ends, or into equal pieces, which leaves less to merge.
+        units = requests * grid.units_per_request
+        fewer = range(grid.splits, math.ceil(_BUSY_ENOUGH * grid.units_per_request * sms / tiles) - 1, -1)
+        return grid._replace(splits=next((n for n in fewer if n % units == 0 or units % n == 0), grid.splits))
+
+    def batch(self, call: Call, sizes: Operand | None, mask: Filled, nodes: int, heads: Heads, capacity: int) -> Filled:
+        return BATCH(
+            prefix_lens=call.prefix_lens,
+            sizes=sizes,
+            mask=mask,
+            requests=call.batch,
+            nodes=nodes,
+            kv_heads=heads.kv or 1,
+            group=_divisor(heads.group),
+            tiles_per_head=_divisor(heads.row_tiles(nodes)),
+            units_per_request=_divisor(self.units_per_request),
+            capacity=min(capacity, MAX_TOKENS),
+            unit_blocks=self.unit_blocks,
+            splits=self.splits,
+        )
+
+
+def _divisor(value: int) -> Filled:
+    shift = (value - 1).bit_length()
+    return _DIVISOR(value=value, multiplier=-(-(1 << 31 + shift) // value), shift=shift)
+
+
+def tree_mask(bits: Operand | None, nodes: int, window: int | None) -> Filled:
+    return _MASK(tree=bits, words=-(-nodes // 32), window=window or 0, lookahead=0)
+
+
+def block_mask(nodes: int, window: int | None, causal: bool) -> Filled:
+    return _MASK(tree=None, words=0, window=window or 0, lookahead=0 if causal else min(window or nodes, nodes) - 1)
+
+
+def check_window(window: Any) -> int | None:
+    return None if window is None else integer("window", window, 1, 2**31 - 1)
