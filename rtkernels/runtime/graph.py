@@ -84,6 +84,7 @@ class _Capture:
         """Set from just before the capture begins until it has ended."""
 
     def __enter__(self) -> Graph:
+        cleanup.run()
         chosen = named_stream(self._named, None)
         on = chosen or Stream()
         if on.handle == 0:

@@ -4,6 +4,7 @@ A stream that the caller didn't name may be another thread's, which can begin to
 thing ever done to such a stream is `Stream._mark`.
 """
 
+import functools
 import threading
 import weakref
 from collections import deque
@@ -43,13 +44,17 @@ class Event:
     _raw: Any = None
     _device: Device | None = None
     _capture: "CapturedStreams | None" = None
+    _captured_on: "Stream | None" = None
+    """The stream of its last record, if a capture held that. The event is part of the capture until it ends."""
 
     def __init__(self, *, timing: bool = False) -> None:
         self._timing = timing
 
     def record(self, stream: Any = None) -> "Event":
         cleanup.run()
-        return self._record(resolve_stream(stream))
+        on = resolve_stream(stream)
+        self._captured_on = on if on._capturing() else None
+        return self._record(on)
 
     def query(self) -> bool:
         """Whether the work before the last `record` has finished."""
@@ -98,7 +103,13 @@ class Event:
     @cleanup.finalizer
     def __del__(self) -> None:
         if self._device is not None:
-            cleanup.defer_call(self._device, cu.cuEventDestroy, self._raw)
+            cleanup.defer(self._device, functools.partial(_destroy_event, self._raw, self._captured_on))
+
+
+def _destroy_event(raw: Any, captured_on: "Stream | None") -> bool:
+    if captured_on is not None and captured_on._last_use is None and captured_on._capturing():
+        return False
+    return call(cu.cuEventDestroy, raw) is None
 
 
 class _LastUse(Event):

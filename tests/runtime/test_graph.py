@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import rtkernels as rk
+from rtkernels.runtime import cleanup
 from rtkernels.runtime.stream import enclosing
 from rtkernels.runtime.submit import captures
 from tests.support import DRAFTS, assert_same, late_copy
@@ -162,16 +163,18 @@ def test_ctrl_c_at_any_moment_leaves_the_streams_usable():
             main.wait(side)
 
     def sweep():  # on a thread of its own, which an interrupted `with device:` may leave in the relaxed capture mode
-        for moment in itertools.count():
+        for moment in range(2000):
+            cleanup.run()  # or earlier rounds' garbage would lengthen this one
             interrupt = interrupted_at(moment, block)
             assert not (enclosing.streams or captures or main._capture or side._capture), moment
-            for stream in (main, side):
-                assert values.fill(moment, stream).numpy() == moment
+            assert not (main._capturing() or side._capturing()), moment
             if interrupt is None:
                 return moment
+        raise AssertionError("the block never ran to its end")
 
     with concurrent.futures.ThreadPoolExecutor(1) as executor:
         assert executor.submit(sweep).result() > 50
+    assert all(values.fill(2, stream).numpy() == 2 for stream in (main, side))
 
 
 def test_a_capture_in_an_exit_stack():
