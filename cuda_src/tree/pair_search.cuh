@@ -45,9 +45,18 @@ struct alignas(kAlignment) PairNode {
   }
   __device__ PairNode labelled(int label) const { return {cost_low, cost_high, u32(label) << 14 | (key & 0x1fff)}; }
 
-  __device__ bool before(const PairNode& other) const {
-    const u64 mine = u64(cost_high) << 32 | cost_low, theirs = u64(other.cost_high) << 32 | other.cost_low;
-    return (mine < theirs) | ((mine == theirs) & (key < other.key));
+  // 1 if this comes before `other`, and else 0: the sign of a 96-bit difference, as no cost has its top bit set. That
+  // is half the instructions of comparing the words in turn.
+  __device__ u32 before(const PairNode& other) const {
+#ifdef __CUDA_ARCH__
+    u32 top;
+    asm("{ .reg .u32 word; sub.cc.u32 word, %1, %2; subc.cc.u32 word, %3, %4; subc.u32 %0, %5, %6; }"
+        : "=r"(top)
+        : "r"(key), "r"(other.key), "r"(cost_low), "r"(other.cost_low), "r"(cost_high), "r"(other.cost_high));
+    return top >> 31;
+#else
+    return (__double_as_longlong(cost()) - __double_as_longlong(other.cost()) - (key < other.key)) < 0;
+#endif
   }
 };
 
@@ -127,11 +136,14 @@ struct PairSearch {
   // Calls body(other, is_real) for this lane's share of [begin, end), four at a time so that their loads overlap.
   template <class Body>
   __device__ static void for_share(int begin, int end, int part, Body body) {
+    int first = begin + part;
 #pragma unroll 1
-    for (int first = begin + part; first < end; first += 4 * kTeam) {
+    for (; first + 4 * kTeam < end; first += 4 * kTeam) {
 #pragma unroll
-      for (int i = 0; i < 4; ++i) body(first + i * kTeam, first + i * kTeam < end);
+      for (int i = 0; i < 4; ++i) body(first + i * kTeam, true);
     }
+#pragma unroll
+    for (int i = 0; i < 4; ++i) body(first + i * kTeam, first + i * kTeam < end);
   }
 
   __device__ static int team_sum(int value) {
@@ -164,7 +176,7 @@ struct PairSearch {
       const bool lists = leads && node.depth() == deepest;
       const int slot = lists ? atomicAdd(&listed, 1) : 0;
       int earlier = 0;
-      for_share(0, size, part, [&](int other, bool real) { earlier += real & (nodes[other].key < node.key); });
+      for_share(0, size, part, [&](int other, bool real) { earlier += real & ((nodes[other].key - node.key) >> 31); });
       const Node result = node.labelled(team_sum(earlier));
       if (leads) labelled[i] = result;
       if (lists) frontier[slot - listed_before] = result;
