@@ -42,6 +42,8 @@ _FORWARD = b"""
 namespace std { using namespace ::cuda::std; }
 """
 _FROM_C = "assert float inttypes limits math stdbool stddef stdint stdio stdlib string"
+CCCL_BEHIND_STANDARD = tuple(f"cuda/std/{name}" for name in ("climits", "cstdint", *_FROM_CCCL.split()))
+"""What the prelude and the standard headers include."""
 
 
 @functools.cache

@@ -25,9 +25,12 @@ _OPTIONS = ("--generate-line-info", "--no-source-include", "--ptxas-options=-v")
 _DEFINE = re.compile(r"\s*(-D|-U|--(un)?define-macro)")
 # Options that make NVRTC, or a tool that it passes them to, read a file or choose the architecture.
 _RESERVED = re.compile(
-    r"(^|[\s=,\"'])-(I|-?(include|sys_include|pre.?include|(create.|use.)?pch|use-bundled|optf|options-file"
+    r"(^|[\s=,\"'])-(I|-?(include|sys_include|pre.?include|(create|use).pch|use-bundled|optf|options-file"
     r"|arch|gpu-architecture|gpu-name))"
 )
+# In the key, but not given to NVRTC. NVIDIA's headers must find their neighbours, and the user's lie in no folder as
+# far as NVRTC knows. A precompiled header is state from another compile, which the key doesn't cover.
+_LEFT_OUT = re.compile(r"--no-source-include|\s*--?pch")
 _EXPLICIT_INSTANTIATION = re.compile(rb"\btemplate\s+(?!\s|<)")
 _HOST_CODE = re.compile(
     r"considered a host|host (functions|variables) are not allowed|kernel launch|function main|__host__ function"
@@ -161,9 +164,9 @@ class Program:
                     return binary
         return None
 
-    def _attempts(self, arch: str) -> Iterator["_Unit"]:
+    def _attempts(self, arch: str, freestanding_first: bool = False) -> Iterator["_Unit"]:
         """The environments to try, the likelier first. A source that is right in either one compiles."""
-        for hosted in (True, False) if self.sources.hosted_headers else (False, True):
+        for hosted in (False, True) if freestanding_first or not self.sources.hosted_headers else (True, False):
             if hosted and (self._in_library or not headers.hosted()[0]):
                 continue
             if (arch, hosted) not in self._units:
@@ -176,7 +179,7 @@ class Program:
         nvrtc.check_architecture(arch)
         expressions = (self.entry, reflection.probe_expression(self.entry)) if self.entry else ()
         errors: dict[bool, CompileError] = {}
-        for unit in self._attempts(arch):
+        for unit in self._attempts(arch, freestanding_first=True):  # it is quicker, and fails early if it fails
             try:
                 return unit, unit.run(reflection.PROBE, more_options, expressions)
             except CompileError as error:
@@ -219,8 +222,7 @@ class _Unit:
     def run(self, ending: bytes, more_options: Sequence[str] = (), expressions: Sequence[str] = ()) -> nvrtc.Output:
         source, texts = self.sources.for_compiler(self.hosted)
         folders = headers.hosted()[0] if self.hosted else [headers.runtime()[0]]
-        # NVIDIA's headers include their neighbours. The user's sources lie in no folder, as far as NVRTC knows.
-        options = [option for option in self.options if option != "--no-source-include"]
+        options = [option for option in self.options if not _LEFT_OUT.match(option)]
         options += headers.HOSTED_OPTIONS if self.hosted else ()
         options += [*more_options, f"--gpu-architecture={self.arch}", *(f"-I{folder}" for folder in folders)]
         return nvrtc.compile_source(source + ending, texts, options, expressions)

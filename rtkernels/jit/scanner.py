@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 
 def _pattern(text: bytes) -> re.Pattern[bytes]:
-    gap = rb"(?:[ \t\f\v\r]|/\*.*?(?:\*/|\Z))*+"
+    gap = rb"(?:[ \t\f\v]|/\*.*?(?:\*/|\Z))*+"
     return re.compile(text.replace(b"GAP", gap).replace(b"HASH", rb"(?:\#|%:)"), re.VERBOSE | re.DOTALL)
 
 

@@ -65,6 +65,9 @@ class Sources:
         self._main = self._add(path, path.name, 0)
         self.main = self._main.name
         self._read_below(self._main)
+        for name in headers.CCCL_BEHIND_STANDARD:  # two versions of CCCL don't mix, so the user's own serves these too
+            if any((folder / name).is_file() for folder in include_dirs):
+                self._supply(name, self._main, Include("include", b"<%s>" % name.encode(), 0, 0))
 
     @property
     def computed(self) -> bool:
@@ -87,10 +90,7 @@ class Sources:
                 file, include = sites[int(site)]
                 name = os.fsencode(re.sub(r"\\(.)", r"\1", escaped))
                 name = re.sub(rb"^<\s*(.*?)\s*>$", rb"<\1>", name)
-                read = len(self._files)
-                self._answers[question] = target = self._resolve(file, include._replace(name=name), computed=True)
-                if isinstance(target, _File) and len(self._files) > read:
-                    self._read_below(target)
+                self._supply(question, file, include._replace(name=name))
         return len(self._answers) > known
 
     @property
@@ -145,12 +145,19 @@ class Sources:
             lines += [_QUESTION_MACROS, *(probe % (site, site) for site in range(len(self._sites)))]
         return b"\n".join([*lines, b"#include %s\n" % _header_name(self._main)]), texts
 
+    def _supply(self, header: str, includer: _File, include: Include) -> None:
+        """Have a header of that name stand for what `include` names."""
+        read = len(self._files)
+        self._answers[header] = target = self._resolve(includer, include, computed=True)
+        if isinstance(target, _File) and len(self._files) > read:
+            self._read_below(target)
+
     def _add(self, path: Path, name: str, next_folder: int) -> _File:
         real = path.resolve()
         if real not in self._files:
             while name in self._names:  # two include folders hold the same relative path
                 name = f"./{name}"
-            text = path.read_bytes().removeprefix(b"\xef\xbb\xbf").replace(b"\r\n", b"\n")
+            text = path.read_bytes().removeprefix(b"\xef\xbb\xbf").replace(b"\r\n", b"\n").replace(b"\r", b"\n")
             if b"\0" in text:
                 raise ValueError(f"{path} holds NUL bytes, so it is binary or UTF-16; save it as UTF-8")
             if self._trigraphs:

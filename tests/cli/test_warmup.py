@@ -102,8 +102,8 @@ def test_warmup_narrows_to_what_a_model_needs(run, monkeypatch):
 
 
 def test_a_narrowed_warmup_is_enough_for_its_operation(run, monkeypatch):
+    monkeypatch.setenv("RTKERNELS_NO_COMPILE", "1")  # which warmup ignores
     status, out, _ = run("warmup", "--only", "tree_slots", "--arch", "sm_90a", "--json")
-    monkeypatch.setenv("RTKERNELS_NO_COMPILE", "1")
     variants = operations["tree_slots"].variants
     assert status == 0 and len(json.loads(out)["entries"]) == len(variants)
     assert all(variant.kernel.compile("sm_90a") for variant in variants)

@@ -100,6 +100,12 @@ def test_another_packages_header_in_nvidias_folder_is_hashed(write, monkeypatch)
     assert not keys & set(Program(path, "").keys("sm_80"))
 
 
+def test_a_cccl_among_the_include_folders_stands_behind_the_standard_headers(write):
+    own = write({"cuda/std/limits": "namespace cuda::std { constexpr int mine = 1; }"}, "cccl").parents[2]
+    path = write({"k.cuh": "#include <limits>\nstatic_assert(std::mine);"})
+    assert Program(path, "", include_dirs=[own]).compile("sm_80")
+
+
 def test_freestanding_headers_need_no_other_package(tmp_path):
     """Their key holds only the runtime's version."""
     for path in filter(lambda path: path.is_file(), headers.runtime()[0].iterdir()):

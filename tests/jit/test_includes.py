@@ -40,6 +40,7 @@ def seen(binary):
         ('#include "../../../../../../../../../../../../../..ABS"', {}),
         ("#include <../../../../../../../../../../../../../..ABS>", {}),
         ("#include <cub/../../../../../../../../../../../../../../..ABS>", {}),
+        ('#include "ABS"', {"options": ["--pch"]}),
         ('%:include "ABS"', {}),
         ('??=include "ABS"', {"options": ["-std=c++14"]}),
         ('#inc\\\nlude \\\n"../li\\\nb/c.h"', {}),
@@ -126,7 +127,6 @@ def test_a_missing_file_is_named_as_the_source_names_it(write, body):
         ["-Xptxas", "-O2 -optf /c"],
         ["-Xcudafe=--preinclude=/c.h"],
         ["--use-pch=/c"],
-        ["-pch"],
         ["--use-bundled-headers=/c"],
         ['-DA=__has_include("/c.h")'],
     ],
@@ -172,7 +172,7 @@ def random_graph(rng, root):
         once = rng.choice(
             [f"#pragma once\n#define SEEN{index}\n%s", f"#ifndef SEEN{index}\n#define SEEN{index}\n%s\n#endif"]
         )
-        files[path] = (once % body if index else listing(body)).replace("\n", rng.choice(["\n", "\r\n"]))
+        files[path] = (once % body if index else listing(body)).replace("\n", rng.choice(["\n", "\r\n", "\r"]))
     for folder in folders:
         folder.mkdir(parents=True, exist_ok=True)
     return files, include_dirs, options

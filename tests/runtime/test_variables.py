@@ -28,7 +28,14 @@ def test_kernels_of_one_file_share_its_variables(kernel):
     assert result(kernel("weigh", defines={"OTHER": 1}), "float32") == 5 * 2
 
 
-def test_so_do_template_instances_that_are_compiled_later(kernel):
+def test_an_edited_file_has_new_variables(kernel, tmp_path):
+    kernel("bump").launch(1, 1, 10)
+    with open(tmp_path / "variables.cuh", "a") as file:
+        file.write("// edited")
+    assert kernel("bump").variable("counter", "int32").numpy() == 5
+
+
+def test_template_instances_that_are_compiled_later_share_them_too(kernel):
     assert result(kernel("bump_and_weigh<int>"), "int32", 0) == 6 * 2 + 1
     assert result(kernel("bump_and_weigh<float>"), "float32", 2) == 7 * 2 + 2
     kernel("bump").launch(1, 1, 10)
