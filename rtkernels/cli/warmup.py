@@ -15,6 +15,7 @@ from rtkernels.errors import CompileError, NoDeviceError
 from rtkernels.jit import cache, nvrtc, targets
 from rtkernels.jit.binary import Binary
 from rtkernels.jit.program import Program
+from rtkernels.ops.attention.config import KERNEL_WIDTHS
 from rtkernels.runtime import driver
 from rtkernels.runtime.device import architecture, get_device
 
@@ -90,11 +91,12 @@ def _wanted_variants(args: argparse.Namespace) -> list[Variant]:
     for option, asked, known in (
         ("--only", args.only, set(groups)),
         ("--dtype", args.dtype, {serves.dtype for serves in everything}),
-        ("--head-size", args.head_size, {serves.head_size for serves in everything}),
+        ("--head-size", args.head_size, {*KERNEL_WIDTHS, *(serves.head_size for serves in everything)}),
     ):
         if unknown := set(asked or ()) - known:
             choices = ", ".join(sorted(str(value) for value in known if value))
             raise ValueError(f"{option} has {min(unknown)}; it should be among {choices}")
+    widths = [KERNEL_WIDTHS.get(size, size) for size in args.head_size or ()]
     fp8 = args.kv_cache and [args.kv_cache == "fp8"]
     return [
         variant
@@ -102,7 +104,7 @@ def _wanted_variants(args: argparse.Namespace) -> list[Variant]:
         for variant in groups[name]
         if all(
             served is None or not asked or served in asked
-            for served, asked in zip(variant.serves, (args.dtype, args.head_size, fp8), strict=True)
+            for served, asked in zip(variant.serves, (args.dtype, widths, fp8), strict=True)
         )
     ]
 

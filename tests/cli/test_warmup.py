@@ -99,6 +99,9 @@ def test_warmup_narrows_to_what_a_model_needs(run, monkeypatch):
     assert {variant.serves.dtype for variant in sampling} == {None, "bfloat16"}
     left_out = everything - built("--dtype", "bfloat16", "float32")
     assert {variant.serves.dtype for variant in left_out} == {"float16"}
+    narrow = built("--head-size", 96, "--kv-cache", "16-bit")
+    assert {variant.serves.head_size for variant in narrow} == {None, 128}
+    assert {variant.serves.fp8_cache for variant in narrow} == {None, False}
 
 
 def test_a_narrowed_warmup_is_enough_for_its_operation(run, monkeypatch):

@@ -193,7 +193,7 @@ def check_against_cpp(seed, root):
     first = program()
     key = first.key("sm_80")
     edited = paths[random.Random(seed).choice([number for number in expected if number >= 100]) - 100]
-    edited.write_text(files[edited] + "\n")
+    edited.write_text(files[edited] + "\n// edited")
     assert program().key("sm_80") != key
     for path in paths:
         path.write_text("#error NVRTC read this from the disk")
