@@ -14,30 +14,36 @@ from rtkernels.errors import (
     RtkernelsWarning,
     WaitTimeoutError,
 )
-from rtkernels.ops.attention.exports import *  # noqa: F403
+from rtkernels.ops.attention.block_attention import block_attention
 from rtkernels.ops.attention.plan_attention import AttentionPlan, plan_attention
 from rtkernels.ops.attention.tree_attention import tree_attention
 from rtkernels.ops.attention.tree_mla_attention import tree_mla_attention
 from rtkernels.ops.kv.compact_kv import compact_kv
-from rtkernels.ops.kv.exports import *  # noqa: F403
 from rtkernels.ops.kv.store_index_k import store_index_k
 from rtkernels.ops.kv.store_kv import store_kv
 from rtkernels.ops.kv.store_mla_kv import store_mla_kv
 from rtkernels.ops.kv.tree_slots import tree_slots
-from rtkernels.ops.layers.exports import *  # noqa: F403
-from rtkernels.ops.logits.exports import *  # noqa: F403
+from rtkernels.ops.kv.trim_tree import trim_tree
+from rtkernels.ops.layers.add_rms_norm import add_rms_norm
+from rtkernels.ops.layers.gated_activation import gated_activation
+from rtkernels.ops.layers.rope_store_kv import rope_store_kv
+from rtkernels.ops.logits.penalize_logits import penalize_logits
 from rtkernels.ops.logits.sample_tokens import sample_tokens
+from rtkernels.ops.logits.token_log_probs import token_log_probs
 from rtkernels.ops.logits.topk_log_probs import topk_log_probs
-from rtkernels.ops.recycle.exports import *  # noqa: F403
+from rtkernels.ops.recycle.build_tree_from_table import build_tree_from_table
+from rtkernels.ops.recycle.update_table import update_table_from_text, update_table_from_tree
 from rtkernels.ops.results import Accepted, Tree
 from rtkernels.ops.tree.accept_tree import accept_tree
+from rtkernels.ops.tree.append_tokens import append_tokens
 from rtkernels.ops.tree.build_tree import build_tree
 from rtkernels.ops.tree.build_tree_from_logits import build_tree_from_logits
-from rtkernels.ops.tree.exports import *  # noqa: F403
+from rtkernels.ops.tree.build_tree_from_pairs import build_tree_from_pairs
 from rtkernels.ops.tree.tree_from_parents import tree_from_parents
 from rtkernels.runtime.array import DeviceArray, empty, to_device
 from rtkernels.runtime.graph import Graph, capture
 from rtkernels.runtime.kernel import Kernel, PreparedLaunch
+from rtkernels.runtime.memory import release_memory
 from rtkernels.runtime.stream import Event, Stream
 from rtkernels.settings import debug_checks as _debug_checks
 from rtkernels.settings import set_pdl
@@ -66,25 +72,38 @@ __all__ = [
     "WaitTimeoutError",
     "Workspace",
     "accept_tree",
+    "add_rms_norm",
+    "append_tokens",
+    "block_attention",
     "build_tree",
     "build_tree_from_logits",
+    "build_tree_from_pairs",
+    "build_tree_from_table",
     "capture",
     "compact_kv",
     "debug",
     "empty",
     "formats",
+    "gated_activation",
+    "penalize_logits",
     "plan_attention",
+    "release_memory",
+    "rope_store_kv",
     "sample_tokens",
     "set_pdl",
     "store_index_k",
     "store_kv",
     "store_mla_kv",
     "to_device",
+    "token_log_probs",
     "topk_log_probs",
     "tree_attention",
     "tree_from_parents",
     "tree_mla_attention",
     "tree_slots",
+    "trim_tree",
+    "update_table_from_text",
+    "update_table_from_tree",
 ]
 
 if _debug_checks():

@@ -1,19 +1,39 @@
 import collections
 import json
+import re
 
 import pytest
 
+import rtkernels as rk
 from rtkernels.cli import main
 from rtkernels.debug.sass import disassemble
+from rtkernels.dispatch.operation import operations
 from rtkernels.dispatch.registry import ARCHITECTURES, variants_for
 from rtkernels.jit import cache
+from rtkernels.settings import CUDA_SRC
 from tests.support import python
+
+
+def kernels_in_the_source():
+    text = "".join(path.read_text() for path in CUDA_SRC.glob("*/*.cuh"))
+    return re.findall(r"__global__ void\s+(?:__\w+__\((?:[^()]|\([^()]*\))*\)\s+)*(\w+)\(", text)
+
+
+def test_a_kernel_that_its_operation_does_not_list_is_never_launched(cuda, monkeypatch):
+    monkeypatch.setattr(operations["build_tree"], "variants", operations["build_tree"].variants[1:])
+    with pytest.raises(RuntimeError, match=r"build_tree doesn't list build_tree<512, 32"):
+        rk.build_tree([[-1.0] * 13] * 11, [[5] * 13] * 11, 7, device=cuda)
+
+
+def test_every_operation_is_exported():
+    assert operations.keys() <= {*rk.__all__, *rk.formats.__all__}
 
 
 @pytest.mark.parametrize("arch", ARCHITECTURES)
 def test_every_variant_compiles_without_spills(arch, capsys):
     assert main(["warmup", "--arch", arch, "--json"]) == 0
-    assert len(json.loads(capsys.readouterr().out)["entries"]) == len(variants_for(arch))
+    built = {re.search(r"(\w+)(<|$)", entry["kernel"])[1] for entry in json.loads(capsys.readouterr().out)["entries"]}
+    assert built == {name for name in kernels_in_the_source() if arch == "sm_90a" or not name.startswith("sm90_")}
     for variant in variants_for(arch):
         binary = cache.find(variant.kernel._program.key(arch))
         assert binary.resources.spill_bytes == binary.resources.stack_bytes == 0, variant.entry
