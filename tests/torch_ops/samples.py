@@ -28,7 +28,28 @@ def samples(where, batch=3):
     stored = (normal(64, 64, dtype=torch.float32), positions, slots)
     fp8_keys = torch.zeros(pages, PAGE, 132, dtype=torch.uint8, device=where)
     plan = rkt.plan_attention(lens, tree, 4, kv_heads=2)
+    texts, recycled = table.repeat(1, 8).int(), torch.zeros(8, 64, 8, dtype=torch.int32, device=where)
+    predicted = rkt.topk_log_probs(logits, 8)
+    rkt.update_table_from_text(recycled, texts, lens, *predicted)
     return [
+        ("sample_tokens", (logits,), {"temperature": 0.8, "seeds": 3, "top_k": 20, "top_p": per_request.clamp(max=1)}),
+        ("token_log_probs", (logits, tree.tokens), {}),
+        ("penalize_logits", (logits, tree, texts, lens), {"repetition_penalty": 1.2, "presence_penalty": per_request}),
+        ("append_tokens", (accepted, texts, lens, lens + 1), {"stop_tokens": [3]}),
+        ("trim_tree", (tree, table, lens, PAGE), {"max_position": 12}),
+        ("add_rms_norm", (logits[..., :64], normal(64)), {"residual": normal(batch, NODES, 64)}),
+        ("rope_store_kv", (q, k, v, *stored, keys, values), {"q_weight": normal(64), "k_weight": normal(64)}),
+        ("gated_activation", (q,), {"activation": "gelu"}),
+        ("build_tree_from_table", (recycled, texts, lens, 9), {}),
+        ("update_table_from_tree", (recycled, texts, lens, tree, *predicted), {}),
+        ("update_table_from_text", (recycled, texts, lens, *predicted), {"start": 2}),
+        ("build_tree_from_pairs", (normal(batch, 4, 5, 5, dtype=torch.float32).log_softmax(-1), token_ids, 12), {}),
+        (
+            "tree_attention",
+            (q, keys, values, table, lens, tree),
+            {"scale": 0.1, "sinks": normal(4).float(), "soft_cap": 9},
+        ),
+        ("block_attention", (q, keys, values, table, lens), {"scale": 0.125, "causal": True, "window": 5}),
         ("build_tree", (log_probs, token_ids, 40), {"root_tokens": lens, "budgets": 33}),
         ("build_tree_from_logits", (draft, 7), {"temperature": 0.5}),
         ("tree_from_parents", (tree.tokens, tree.parents), {"sizes": tree.sizes}),

@@ -7,6 +7,7 @@ import pytest
 
 import rtkernels as rk
 from rtkernels.dispatch.convert import as_array
+from rtkernels.dispatch.operation import operations
 from tests.support import python
 
 torch = pytest.importorskip("torch")
@@ -32,17 +33,22 @@ class Recorder(TorchDispatchMode):
         return op(*args, **(kwargs or {}))
 
 
+def test_every_operation_has_a_sample():
+    assert set(NAMES) == operations.keys() <= set(rkt.__all__)
+
+
 @each_sample
 def test_results_and_mutations_are_the_cores(where, index):
     name, args, kwargs = samples(where)[index]
     core = getattr(rk, name, None) or getattr(rk.formats, name)
-    core_args = copy.deepcopy(args)
-    wanted = core(*core_args, **kwargs, device=where)
+    core_args, core_kwargs = copy.deepcopy((args, kwargs))
+    wanted = core(*core_args, **core_kwargs, device=where)
     got = getattr(rkt, name)(*args, **kwargs)
 
     assert type(got) is type(wanted) or isinstance(got, torch.Tensor)
     for tensor, array in zip(
-        *map(pytree.tree_leaves, ([got, *tensors(args)], [wanted, *tensors(core_args)])), strict=True
+        *map(pytree.tree_leaves, ([got, *tensors(args, kwargs)], [wanted, *tensors(core_args, core_kwargs)])),
+        strict=True,
     ):
         if tensor is not None and name != "plan_attention":  # a plan's unused rows are never written
             array = as_array("", array.cpu()) if isinstance(array, torch.Tensor) else np.asarray(array)
@@ -69,14 +75,14 @@ def test_one_trace_serves_every_batch(where, index):
     compiled = torch.compile(call, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph)
     for batch in (3, 7, 9):  # the second makes torch take the batch as dynamic
         _, args, kwargs = samples(where, batch)[index]
-        same_args = copy.deepcopy(args)
-        got, wanted = tensors(compiled(args, kwargs), args), tensors(call(same_args, kwargs), same_args)
+        same = copy.deepcopy((args, kwargs))
+        got, wanted = tensors(compiled(args, kwargs), args, kwargs), tensors(call(*same), same)
         torch.testing.assert_close(got, wanted, rtol=0, atol=0)
     assert len(graphs) == 2
 
 
 def test_out_is_filled_and_returned(where):
-    _, args, kwargs = samples(where)[0]
+    _, args, kwargs = samples(where)[NAMES.index("build_tree")]
     wanted = rkt.build_tree(*args, **kwargs)
     out = pytree.tree_map(torch.zeros_like, wanted)
     assert rkt.build_tree(*args, **kwargs, out=out) is out

@@ -29,6 +29,11 @@ _RIVALS = {
     "accept_tree, torch in, out=": "Triton",
     "build_tree, 11 torch tensors": "Triton, 11 pointers",
 }
+_THROUGH_TORCH = {
+    "rtkernels.torch.store_kv": "Triton",
+    "rtkernels.torch.sample_tokens": "Triton",
+    "rtkernels.torch.build_tree": "Triton, 11 pointers",
+}
 
 
 def rows(peers: Peers) -> Iterator[Row]:
@@ -66,9 +71,18 @@ def _calls(peers: Peers) -> Iterator[Row]:
         if case in times:
             beside = {rival: times[rival]} if rival in times else {}
             yield Row("host", case, times[case], "us", times.get(rival), times["bare"], beside)
+    for case, rival in _THROUGH_TORCH.items():
+        if case in times:
+            yield Row(
+                "host", case, times[case], floor=times["bare"], peers={rival: times[rival]} if rival in times else {}
+            )
 
 
 def _on_tensors(torch: Any) -> dict[str, Callable[[], object]]:
+    import rtkernels.torch as rkt
+
+    keys, values = torch.zeros(2, 4, 64, 8, 128, dtype=torch.bfloat16, device="cuda")
+    rows, logits = keys[:1, :17].clone(), torch.randn(17, 1000, device="cuda")
     log_probs, token_ids = (torch.from_numpy(array).cuda() for array in draft([8], 16))
     tree = rk.build_tree(log_probs, token_ids, 16)
     in_torch = rk.Tree(*(torch.from_dlpack(getattr(tree, name)) for name in tree.__slots__[:-1]))
@@ -78,6 +92,9 @@ def _on_tensors(torch: Any) -> dict[str, Callable[[], object]]:
         "build_tree, torch in, out=": lambda: rk.build_tree(log_probs, token_ids, 16, out=tree),
         "accept_tree, torch in, out=": lambda: rk.accept_tree(tree, targets, out=accepted),
         "build_tree, 11 torch tensors": lambda: rk.build_tree(log_probs, token_ids, 16, out=in_torch),
+        "rtkernels.torch.store_kv": lambda: rkt.store_kv(rows, rows, targets, keys, values),
+        "rtkernels.torch.sample_tokens": lambda: rkt.sample_tokens(logits),
+        "rtkernels.torch.build_tree": lambda: rkt.build_tree(log_probs, token_ids, 16),
     }
 
 
