@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from tests.generation.hub import downloaded
 from tests.support import ROOT
 
 PAGES = [
@@ -21,6 +22,10 @@ def test_samples_run(cuda, page, tmp_path, monkeypatch):
         (tmp_path / name).write_text(source)
     code = "\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL))
     assert "assert" in code
+    for library in re.findall(r"(?m)^(?:import|from) (torch|transformers)", code):
+        pytest.importorskip(library)
+    for model in re.findall(r"HuggingFaceTB/[\w.-]+", code):
+        downloaded(model)
     exec(compile(code, page, "exec"), {})
 
 

@@ -1,1 +1,18 @@
-"""Tree speculative decoding for transformers models."""
+"""Tree speculative decoding for transformers models. It needs the `generate` extra: torch and transformers."""
+
+from rtkernels.generation.drafters.protocol import Drafter, Requests, TargetOutput
+from rtkernels.generation.drafters.recycle import RecyclingDrafter
+from rtkernels.generation.generator import Generator, GeneratorOutput
+from rtkernels.generation.loop import Stats
+from rtkernels.generation.models.anatomy import UnsupportedModelError
+
+__all__ = [
+    "Drafter",
+    "Generator",
+    "GeneratorOutput",
+    "RecyclingDrafter",
+    "Requests",
+    "Stats",
+    "TargetOutput",
+    "UnsupportedModelError",
+]

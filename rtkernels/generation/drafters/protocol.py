@@ -17,19 +17,29 @@ class Requests(NamedTuple):
     that has ended."""
     temperature: Tensor
     """float32 [B]: 0 where decoding is greedy."""
+    block_table: Tensor | None = None
+    """int32 [B, max_pages], for a drafter with a paged cache of its own. It has room for `max_depth + 1` tokens beyond
+    any prefix."""
 
 
 class TargetOutput(NamedTuple):
     """What the target model made of n tokens of each request."""
 
     logits: Tensor
-    """[B, n, V]."""
+    """[B, n, V]. None for a prompt, if the drafter has `target_layers`."""
+    hidden_states: Tensor | None = None
+    """[B, n, len(target_layers) * hidden]: those layers' outputs, side by side."""
 
 
 @runtime_checkable
 class Drafter(Protocol):
     """`draft` and `learn` are captured in a CUDA graph: they must not wait for the GPU, and must keep their state in
-    tensors that they update in place. A drafter decides only how fast tokens come, never which."""
+    tensors that they update in place. A drafter decides only how fast tokens come, never which.
+
+    Two more members are optional. `target_layers`, a sequence of layer numbers, asks for hidden states, and then the
+    drafter sees every token of the text. `reserve(pages, page_size, max_length)` is called when the Generator makes a
+    new cache, whose pages `requests.block_table` numbers. What it returns is kept as long as the graphs.
+    """
 
     max_depth: int
     """The `max_depth` of its trees."""

@@ -1,0 +1,1 @@
+"""Running a transformers model over our paged cache."""

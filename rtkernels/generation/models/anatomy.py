@@ -1,0 +1,177 @@
+"""What a model's attention is like, found by running it, and whether trees can be verified on it at all.
+
+Verifying a tree is right if tokens meet only in the attention function, if they know their place only from
+`position_ids`, and if every mask is causal, with or without a window. Each of the three is tested, not assumed.
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from rtkernels.generation.models.interface import attending_with
+
+HEAD_SIZES = (64, 96, 128, 256)
+"""Those of our attention kernels. A head in between is padded with zeros."""
+
+PROBE_TOKENS = 8
+
+_MOST_POSITIONS = 1 << 24
+_HARMLESS_TENSORS = {"position_ids", "cache_position", "s_aux"}
+
+
+class UnsupportedModelError(ValueError):
+    """The model can't be decoded with trees. The message says why."""
+
+
+class AttentionLayer(NamedTuple):
+    heads: int
+    kv_heads: int | None
+    """None for MLA."""
+    head_size: int
+    """In the cache: one of HEAD_SIZES, or MLA's 576."""
+    scale: float
+    window: int | None
+    soft_cap: float | None
+    has_sinks: bool
+
+
+@dataclass(frozen=True)
+class Anatomy:
+    layers: list[AttentionLayer]
+    vocab_size: int
+    max_length: int
+    dtype: Any
+    device: Any
+    probe_tokens: Tensor
+    """[1, PROBE_TOKENS]."""
+    probe_keys: Tensor
+    """The first layer's keys for those: [1, PROBE_TOKENS, kv_heads, D]."""
+
+
+def examine(model: Any) -> Anatomy:
+    config = model.config.get_text_config()
+    device, dtype = _check_declared(model, config)
+    max_length = _length_limit(config)
+    tokens = torch.linspace(0, config.vocab_size - 1, PROBE_TOKENS + 2, device=device).long()[None, 1:-1]
+    positions = torch.arange(PROBE_TOKENS, device=device)[None]
+    forward = _Probe(model, tokens, positions, max_length)
+    backward = _Probe(model, tokens.flip(1), positions.flip(1), max_length)
+
+    if not forward.layers:
+        raise refusal(model, "its layers don't use transformers' attention interface")
+    if len(forward.layers) < getattr(config, "num_hidden_layers", 0):
+        raise refusal(model, f"only {len(forward.layers)} of its {config.num_hidden_layers} layers are attention")
+    for one, reversed_one in zip(forward.seen, backward.seen, strict=True):
+        if not relative_errors(reversed_one.flip(1), one).median() <= (1e-3 if dtype == torch.float32 else 0.03):
+            raise refusal(model, "a token's result depends on more than attention and position_ids")
+    return Anatomy(forward.layers, forward.seen[-1].shape[-1], max_length, dtype, device, tokens, forward.seen[1])
+
+
+def refusal(model: Any, reason: str) -> UnsupportedModelError:
+    return UnsupportedModelError(f"{type(model).__name__} can't be decoded with trees: {reason}")
+
+
+def relative_errors(got: Tensor, wanted: Tensor) -> Tensor:
+    """For each token of two [B, tokens, ...] tensors."""
+    got, wanted = got.flatten(2).float(), wanted.flatten(2).float()
+    return (got - wanted).norm(dim=-1) / wanted.norm(dim=-1).clamp(min=1e-30)
+
+
+def rope_settings(config: Any) -> list[dict[str, Any]]:
+    """A model has one, or one for each kind of layer."""
+    given = getattr(config, "rope_parameters", None) or {}
+    return [one for one in given.values() if isinstance(one, dict)] or [given]
+
+
+def _check_declared(model: Any, config: Any) -> tuple[Any, Any]:
+    """Refuse what needs no run to see. Returns the model's device and type."""
+    devices, dtype = {weight.device for weight in model.parameters()}, model.dtype
+    kinds = set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
+    if model.config.is_encoder_decoder:
+        raise refusal(model, "it has an encoder")
+    if not model.can_generate() or model.get_output_embeddings() is None:
+        raise refusal(model, "it has no language-model head; load it with AutoModelForCausalLM")
+    if kinds or getattr(model, "_is_stateful", False):
+        raise refusal(model, f"it has {' and '.join(sorted(kinds)) or 'recurrent'} layers")
+    if len(devices) > 1:
+        raise refusal(model, f"its weights lie on {' and '.join(sorted(map(str, devices)))}, not on one device")
+    (device,) = devices
+    if device.type not in ("cuda", "cpu"):
+        raise refusal(model, f"it is on {device}, not on an NVIDIA GPU or the CPU")
+    if dtype not in (torch.bfloat16, torch.float16) and (device.type, dtype) != ("cpu", torch.float32):
+        raise refusal(model, f"it is {dtype} on {device}; load it with dtype=torch.bfloat16")
+    if any(isinstance(one, torch.nn.Dropout) and one.training and one.p for one in model.modules()):
+        raise refusal(model, "its dropout is on; call model.eval()")
+    return device, dtype
+
+
+def _length_limit(config: Any) -> int:
+    """LongRoPE changes all its frequencies once a text passes the original length, which no cache survives."""
+    limits = [_MOST_POSITIONS, getattr(config, "max_position_embeddings", None)]
+    limits += [rope.get("original_max_position_embeddings") for rope in rope_settings(config) if "long_factor" in rope]
+    return min(limit for limit in limits if limit and limit > 0)
+
+
+class _Probe:
+    """One pass in which every token attends only to itself. `seen` has each layer's q and k, then the logits."""
+
+    def __init__(self, model: Any, tokens: Tensor, positions: Tensor, max_length: int) -> None:
+        self.model, self.max_length = model, max_length
+        self.layers: list[AttentionLayer] = []
+        self.seen: list[Tensor] = []
+        self.masks: list[tuple[Tensor, Any, int | None]] = []
+        # transformers' SDPA leaves out the cap, and it is this model's own output that we have to match.
+        self.caps = model.config.get_text_config()._attn_implementation != "sdpa"
+        self.device = tokens.device
+        with attending_with(model, self.attend, self.make_mask):
+            try:
+                output = model(tokens, attention_mask=torch.ones_like(tokens), position_ids=positions, use_cache=False)
+            except (TypeError, KeyError, IndexError, AttributeError) as error:
+                raise refusal(model, f"it doesn't run on transformers' attention interface ({error!r})") from error
+        self.seen.append(output.logits)
+
+    def make_mask(self, mask_function: Any, local_size: int | None = None, **_: Any) -> Tensor:
+        mask = torch.ones(1, 1, PROBE_TOKENS, PROBE_TOKENS, dtype=torch.bool, device=self.device).tril()
+        self.masks.append((mask, mask_function, local_size))
+        return mask
+
+    def attend(self, module: Any, q: Tensor, k: Tensor, v: Tensor, *mask: Any, **kwargs: Any) -> Tensor:
+        window = self._window(mask[0] if mask else kwargs.pop("attention_mask", None))
+        width = max(q.shape[-1], v.shape[-1])
+        if unknown := [name for name in kwargs.keys() - _HARMLESS_TENSORS if isinstance(kwargs[name], Tensor)]:
+            raise refusal(self.model, f"its attention takes {unknown[0]}, which our kernels don't")
+        if kwargs.get("dropout"):
+            raise refusal(self.model, "its dropout is on; call model.eval()")
+        if not q.shape[2] == k.shape[2] == PROBE_TOKENS or k.shape[1] != v.shape[1]:
+            raise refusal(self.model, "its keys and values aren't one for each token and KV head")
+        if width > max(HEAD_SIZES):
+            raise refusal(self.model, f"its heads are {width} wide, and our kernels' at most {max(HEAD_SIZES)}")
+        self.layers.append(
+            AttentionLayer(
+                heads=q.shape[1],
+                kv_heads=k.shape[1],
+                head_size=min(size for size in HEAD_SIZES if size >= width),
+                scale=float(kwargs.get("scaling") or q.shape[-1] ** -0.5),
+                window=window,
+                soft_cap=kwargs.get("softcap") if self.caps else None,
+                has_sinks=kwargs.get("s_aux") is not None,
+            )
+        )
+        self.seen += [q.transpose(1, 2), k.transpose(1, 2)]
+        return v.repeat_interleave(q.shape[1] // v.shape[1], 1).transpose(1, 2).contiguous()
+
+    def _window(self, mask: Any) -> int | None:
+        """Goes by the mask, as transformers' own attention does. Rows at the start and the far end are checked."""
+        for made, visible, window in self.masks:
+            if made is not mask:
+                continue
+            zero = torch.zeros((), dtype=torch.long, device=self.device)
+            for row in (1, min(self.max_length, 2 * (window or 0) + 9000)):
+                behind = torch.arange(row, -2, -1, device=self.device)
+                causal = (behind >= 0) & (behind <= (window or row + 1) - 1)
+                if not (visible(zero, zero, zero + row, row - behind) == causal).all():
+                    raise refusal(self.model, "its attention mask is neither causal nor a causal sliding window")
+            return window if window and window < self.max_length else None
+        raise refusal(self.model, "it makes attention masks of its own")

@@ -1,0 +1,105 @@
+"""Tiny random models. Their weights are large, so that attention is sharp and a wrong position or mask shows."""
+
+import torch
+import transformers
+
+VOCAB = 120
+_COMMON = {
+    "vocab_size": VOCAB,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 64,
+    "max_position_embeddings": 256,
+    "initializer_range": 0.15,
+    "bos_token_id": 1,
+    "eos_token_id": None,
+    "pad_token_id": 0,
+    "tie_word_embeddings": False,
+}
+_OWN_HEAD_SIZE = {"head_dim": ..., "num_key_value_heads": ...}
+_MIXED = {"sliding_window": 9, "layer_types": ["sliding_attention", "full_attention"]}
+_ROPE = {"rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 64}
+
+FUSED = {
+    "llama": {},
+    "llama, biases, tied": {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True},
+    "llama, dynamic rope": {"rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}},
+    "mistral": {"sliding_window": 9},
+    "qwen2": {"use_sliding_window": True, **_MIXED},
+    "qwen3": {"head_dim": 128, "rope_parameters": {"rope_type": "yarn", **_ROPE}},
+    "ernie4_5": {},
+}
+_MLA = {
+    "head_dim": ...,
+    "num_key_value_heads": 4,
+    "first_k_dense_replace": 1,
+    "n_routed_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 32,
+    "n_group": 1,
+    "topk_group": 1,
+    "initializer_range": 0.08,
+}
+MLA = {
+    "deepseek_v2, mla": _MLA | {"q_lora_rank": None},
+    "deepseek_v3, mla": _MLA
+    | {"q_lora_rank": 32, "rope_parameters": {"rope_type": "yarn", "mscale_all_dim": 1.0, **_ROPE}},
+}
+GENERAL = {
+    "llama, narrow heads": {
+        "head_dim": 16,
+        "rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0},
+    },
+    "cohere": {"head_dim": ...},
+    "deepseek_v3": {
+        "head_dim": ...,
+        "num_key_value_heads": 4,
+        "q_lora_rank": 32,
+        "kv_lora_rank": 32,
+        "first_k_dense_replace": 2,
+    },
+    "gemma": {},
+    "gemma2": {"attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 64, **_MIXED},
+    "gemma3_text": {"head_dim": 256, **_MIXED},
+    "gpt2": {**_OWN_HEAD_SIZE, "scale_attn_by_inverse_layer_idx": True},
+    "gpt_neox": _OWN_HEAD_SIZE,
+    "gpt_oss": {
+        "num_local_experts": 4,
+        "num_experts_per_tok": 2,
+        "rope_parameters": {"rope_type": "yarn", **_ROPE},
+        **_MIXED,
+    },
+    "granite": {"residual_multiplier": 0.9, "attention_multiplier": 0.2},
+    "mixtral": {"num_local_experts": 4},
+    "olmo2": {},
+    "opt": {**_OWN_HEAD_SIZE, "ffn_dim": 96, "word_embed_proj_dim": 32, "init_std": 0.15},
+    "phi": {"head_dim": ...},
+    "phi3": {"head_dim": 96},
+    "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
+    "smollm3": {"no_rope_layers": [1, 0]},
+}
+MODELS = FUSED | MLA | GENERAL
+
+
+def tiny(name="llama", dtype=torch.float32, device="cpu", **changes):
+    sizes = _COMMON | MODELS.get(name, {}) | changes
+    config = transformers.AutoConfig.for_model(
+        name.split(",")[0], **{key: x for key, x in sizes.items() if x is not ...}
+    )
+    torch.manual_seed(0)
+    eager = {"attn_implementation": "eager"} if name == "gemma2" else {}
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype, **eager).eval()
+    for weight in model.parameters():
+        if weight.ndim == 1:  # norms, biases and sinks
+            weight.data += 0.2 * torch.randn_like(weight)
+    return model.to(device)
+
+
+def prompts(*lengths, device="cpu"):
+    """Padded on the left."""
+    tokens = torch.randint(2, VOCAB, (len(lengths), max(lengths)), generator=torch.Generator().manual_seed(1))
+    mask = torch.arange(max(lengths), 0, -1) <= torch.tensor(lengths)[:, None]
+    return {"input_ids": (tokens * mask).to(device), "attention_mask": mask.long().to(device)}
