@@ -7,10 +7,12 @@ import sys
 from collections.abc import Sequence
 
 from rtkernels import RtkernelsError, __version__
-from rtkernels.cli import cache, doctor, lint, sanitize, tree, warmup, watch
+from rtkernels.cli import bench, cache, doctor, generate, lint, sanitize, tree, warmup, watch
 from rtkernels.errors import NoDeviceError
 
 _COMMANDS = {
+    "generate": generate,
+    "bench": bench,
     "tree": tree,
     "warmup": warmup,
     "cache": cache,

@@ -16,7 +16,20 @@ from rtkernels.runtime.device import get_device
 from tools.benchmark import plot
 from tools.benchmark.measure import ROOT, Peers, Row
 
-SUITES = ("trees", "attention", "gqa", "logits", "kv", "layers", "recycle", "step", "host", "debugging")
+SUITES = (
+    "trees",
+    "attention",
+    "gqa",
+    "logits",
+    "kv",
+    "layers",
+    "recycle",
+    "step",
+    "generation",
+    "dflash",
+    "host",
+    "debugging",
+)
 
 
 def main() -> int:

@@ -1,0 +1,69 @@
+"""Answer a prompt with a transformers model, by tree speculative decoding."""
+
+import argparse
+import json
+import math
+import re
+import sys
+
+from rtkernels.cli import generating
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    generating.add_arguments(parser, max_new_tokens=256)
+    parser.add_argument("prompt", help="a user's turn, if the model has a chat template")
+    parser.add_argument(
+        "--budget",
+        type=generating.budget,
+        default="auto",
+        metavar="N",
+        help="draft tokens a step; 0 decodes plainly (default: auto)",
+    )
+    parser.add_argument("--temperature", type=float, default=0.0, metavar="T", help="default: 0, which is greedy")
+
+
+def run(args: argparse.Namespace) -> int:
+    if not 0 <= args.temperature < math.inf:
+        raise ValueError(f"--temperature is {args.temperature}; it should be 0 or more")
+    generating.check_arguments(args)
+    import transformers
+
+    from rtkernels.generation import Generator, loading
+
+    class Printer(transformers.TextStreamer):  # type: ignore[misc]
+        def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
+            print(printable(text), end="\n" * stream_end, flush=True)
+
+    device = loading.choose_device(args.device)
+    model, tokenizer = loading.load_model(args.model, device)
+    prompt = loading.encode(tokenizer, args.prompt, device)
+    generator = Generator(model, drafter=args.drafter, budget=args.budget)
+    output = generator.generate(
+        prompt,
+        prompt.new_ones(prompt.shape),
+        max_new_tokens=args.max_new_tokens,
+        streamer=None if args.json else Printer(tokenizer, skip_prompt=True, skip_special_tokens=True),
+        tokenizer=tokenizer,
+        **({"do_sample": True, "temperature": args.temperature} if args.temperature else {"do_sample": False}),
+    )
+
+    stats = generator.stats
+    speed = stats.tokens_per_step / stats.seconds_per_pass
+    if args.json:
+        text = tokenizer.decode(output[0, prompt.shape[1] :], skip_special_tokens=True)
+        figures = {"tokens": stats.tokens, "steps": stats.steps, "tokens_per_step": stats.tokens_per_step}
+        print(json.dumps({"text": text, **figures, "tokens_per_second": speed, "path": generator.path}))
+        return 0
+    print(
+        f"\n{stats.tokens} tokens in {stats.steps} steps: {stats.tokens_per_step:.2f} tokens a step, and {speed:.1f} "
+        f"tokens a second after the prefill, on {loading.describe(device)} and the {generator.path} path."
+    )
+    return 0
+
+
+def printable(text: str) -> str:
+    """A model's text can't move the cursor or start an escape sequence, nor fail in a narrow encoding."""
+    escaped = _CONTROL.sub(lambda found: f"\\x{ord(found[0]):02x}", text)
+    return escaped.encode(sys.stdout.encoding, "backslashreplace").decode(sys.stdout.encoding)

@@ -1,0 +1,93 @@
+"""The generate and bench commands, on a tiny model in a folder."""
+
+import json
+
+import pytest
+
+from rtkernels.cli import bench, generate, main
+from tests.support import python
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    transformers, tokenizers = pytest.importorskip("transformers", "5"), pytest.importorskip("tokenizers")
+    from tests.generation.models import VOCAB, tiny
+
+    path = tmp_path_factory.mktemp("model")
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE({chr(code): code for code in range(VOCAB)}, []))
+    backend.decoder = tokenizers.decoders.Fuse()
+    template = "{% for turn in messages %}<{{ turn.content }}>{% endfor %}"
+    transformers.PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=template).save_pretrained(path)
+    tiny().save_pretrained(path)
+    return str(path)
+
+
+def test_generate_applies_the_template_and_streams_the_models_text(folder, capsys):
+    import torch
+
+    from tests.generation.models import tiny
+
+    wanted = "".join(map(chr, tiny().generate(torch.tensor([list(b"<abc>")]), max_new_tokens=60)[0, 5:]))
+    command = ["generate", folder, "abc", "--max-new-tokens", "60", "--device", "cpu"]
+    assert main([*command, "--json"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert (report["text"], report["tokens"], report["path"]) == (wanted, 60, "fused")
+
+    assert main([*command, "--budget", "0"]) == 0
+    printed = capsys.readouterr().out
+    assert printed.startswith(generate.printable(wanted)) and "60 tokens in 60 steps: 1.00 tokens a step" in printed
+
+
+def test_a_models_text_is_never_terminal_markup():
+    assert generate.printable("a\x1b[2J\r\x9b[b]é\n\t") == "a\\x1b[2J\\x0d\\x9b[b]é\n\t"
+
+
+def test_bench_with_real_and_with_random_weights(folder, tmp_path, capsys):
+    pytest.importorskip("matplotlib")
+    (tmp_path / "prompts.txt").write_text("abc\nde\n")
+    command = ["bench", folder, "--max-new-tokens", "12", "--budgets", "5", "--device", "cpu", "--plot"]
+    assert main([*command, str(tmp_path / "a.png"), "--prompts", str(tmp_path / "prompts.txt"), "--json"]) == 0
+    rows = json.loads(capsys.readouterr().out)["rows"]
+    assert [row["name"] for row in rows] == ["budget 0", "budget 5", "transformers"]
+    assert rows[0]["tokens_per_step"] == 1 and all(row["tokens_per_second"] > 0 for row in rows)
+
+    assert main([*command, str(tmp_path / "b.png"), "--random-weights", "--batch", "2", "--prefix", "9"]) == 0
+    printed = capsys.readouterr().out
+    assert "of a plain step" in printed and "tokens a" not in printed
+    assert all((tmp_path / name).read_bytes().startswith(b"\x89PNG") for name in ("a.png", "b.png"))
+
+
+@pytest.mark.parametrize(
+    ("name", "data"),
+    [
+        ("a.txt", "\ufeffone é\r\n\r\n  two \r\n".encode()),
+        ("a.txt", "one é\rtwo".encode()),
+        ("a.JSONL", b'\xef\xbb\xbf{"prompt": "one \\u00e9"}\r\n\r\n{"turns": ["two", "more"]}'),
+    ],
+)
+def test_prompt_files_as_users_save_them(tmp_path, name, data):
+    (tmp_path / name).write_bytes(data)
+    assert bench.read_prompts(tmp_path / name) == ["one é", "two"]
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "message"),
+    [
+        ("a.txt", "one".encode("utf-16"), "line 1: it isn't UTF-8"),
+        ("a.txt", b"\n \n", "holds no prompt"),
+        ("a.txt", b"x" * (bench.MAX_PROMPT_BYTES + 1), "larger than 16 MiB"),
+        ("a.jsonl", b'{"prompt": "a"}\n{"text": "b"}', 'line 2: it should be an object with a "prompt"'),
+        ("a.jsonl", b"{", "line 1: Expecting"),
+    ],
+    ids=range(5),
+)
+def test_a_bad_prompt_file_is_named(tmp_path, capsys, name, data, message):
+    (tmp_path / name).write_bytes(data)
+    assert main(["bench", "no-model", "--prompts", str(tmp_path / name)]) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_without_torch_the_extra_is_named():
+    code = "import sys; sys.modules['torch'] = None; from rtkernels.cli import main; exit(main(['generate', 'm', 'p']))"
+    result = python("-c", code)
+    assert result.returncode == 2 and "it needs torch" in result.stderr and "[generate]" in result.stderr
