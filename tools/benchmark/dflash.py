@@ -1,0 +1,109 @@
+"""DFlash: the tree from pairs, and whole steps with a five-layer drafter and random weights."""
+
+import copy
+import time
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+import rtkernels as rk
+from tools.benchmark.generation import random_model
+from tools.benchmark.measure import Peers, Row, check, device_us, launch_floor_us
+
+LEVELS, WIDTH = 15, 16
+SPREADS = (1, 2, 4, 8, 16)
+"""Of the drafts' logits. The first gives a wide tree, and the last a deep one."""
+MODEL, PREFIX, NEW_TOKENS, BUDGET = "Qwen3-8B", 1024, 48, 63
+DRAFTERS = {
+    "DFlash": {},
+    "DFlash 2": {"conv_kernel_size": 2, "conv_group_size": 16, "selector_rank": 256, "selector_top_k": WIDTH},
+}
+
+
+def rows(peers: Peers) -> Iterator[Row]:
+    floor = launch_floor_us()
+    for budget in (16, 64, 256, 1024):
+        yield _tree(budget, floor)
+    yield from _steps(random_model(MODEL), peers)
+
+
+def _tree(budget: int, floor: float) -> Row:
+    rng, times, depths = np.random.default_rng(0), [], []
+    token_ids = np.arange(LEVELS * WIDTH, dtype=np.int32).reshape(LEVELS, WIDTH)
+    for spread in SPREADS:
+        logits = spread * rng.standard_normal((LEVELS, WIDTH, WIDTH))
+        log_probs = (logits - np.logaddexp.reduce(logits, -1, keepdims=True)).astype(np.float32)
+        expected = rk.build_tree_from_pairs(log_probs, token_ids, budget, device="cpu")
+        build = partial(rk.build_tree_from_pairs, rk.to_device(log_probs), rk.to_device(token_ids), budget)
+        tree = build()
+        check(np.array_equal(tree.tokens, expected.tokens) and np.array_equal(tree.mask, expected.mask), "the tree")
+        times.append(device_us(partial(build, out=tree), calls=50 if budget <= 64 else 5))
+        depths.append(expected.depths.max())
+    note = ", ".join(f"{us:.1f} at depth {depth}" for us, depth in zip(times, depths, strict=True))
+    case = f"L {LEVELS}, K {WIDTH}, budget {budget}"
+    return Row(
+        "build_tree_from_pairs, slowest draft", case, max(times), "us", 20 if budget == 64 else None, floor, note=note
+    )
+
+
+def _steps(model: Any, peers: Peers) -> Iterator[Row]:
+    from rtkernels.generation import measure
+    from rtkernels.generation.drafters.dflash import DFlashDrafter
+
+    prompt, package = measure.random_prompts(model, 1, PREFIX), getattr(peers, "dflash.model")
+    recycling = measure.time_steps(model, prompt, NEW_TOKENS, budget=BUDGET).step_ms
+    for name, settings in DRAFTERS.items():
+        config, weights = _random_checkpoint(model, settings)
+        drafter = DFlashDrafter(config, model, weights=weights)
+        ours = measure.time_steps(model, prompt, NEW_TOKENS, budget=BUDGET, drafter=drafter).step_ms
+        beside = {"recycling": recycling}
+        if package:
+            beside["dflash, a chain of 16"] = _packages_step_ms(package, config, weights, model, prompt)
+        case, note = f"{name}, batch 1, {BUDGET + 1} nodes", f"{ours / recycling:.3f}x recycling's {recycling:.2f}"
+        yield Row(f"a step, {MODEL}", case, ours, "ms", 1.35 * recycling, peers=beside, note=note)
+
+
+def _random_checkpoint(model: Any, settings: dict[str, int]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Five layers of the target's own size."""
+    import torch
+
+    from rtkernels.generation.drafters.dflash_checkpoint import DFlashConfig
+
+    sizes = ("hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads", "head_dim", "vocab_size")
+    config = {name: getattr(model.config, name) for name in sizes} | {
+        "architectures": ["DFlash2DraftModel" if settings else "DFlashDraftModel"],
+        "num_hidden_layers": 5,
+        "num_target_layers": model.config.num_hidden_layers,
+        "dflash_config": {"block_size": LEVELS + 1, "mask_token_id": 0, **settings},
+    }
+    weights = {
+        name: torch.empty(shape, dtype=model.dtype, device=model.device).normal_(len(shape) == 1, 0.02)
+        for name, shape in DFlashConfig(config).weight_shapes().items()
+    }
+    return config, weights
+
+
+def _packages_step_ms(package: Any, config: dict[str, Any], weights: dict[str, Any], model: Any, prompt: Any) -> float:
+    """The median wall time from one of the target's passes to the next in the package's own loop, which waits for the
+    GPU at every step. Only whole blocks count: it shortens the last ones."""
+    import torch
+    import transformers
+
+    with model.device:
+        drafter = getattr(package, config["architectures"][0])(transformers.Qwen3Config(**copy.deepcopy(config)))
+    drafter.load_state_dict({name.replace("_codebook", "_codebook.weight"): one for name, one in weights.items()})
+    drafter.to(model.dtype)
+    times = []
+
+    def note_time(_: Any, inputs: Any) -> None:
+        if inputs[0].shape[1] == LEVELS + 1:
+            times.append(time.perf_counter())
+
+    # cuDNN's attention would make a new plan for every new length, which isn't the package's doing.
+    backends = torch.nn.attention.SDPBackend
+    kernels = [backends.FLASH_ATTENTION, backends.EFFICIENT_ATTENTION, backends.MATH]
+    with model.register_forward_pre_hook(note_time), torch.nn.attention.sdpa_kernel(kernels):
+        drafter.spec_generate(model, prompt, 2 * LEVELS, None)
+    return 1e3 * float(np.median(np.diff(times)))
