@@ -1,6 +1,5 @@
 """Starting the driver, calling and polling it, and turning its statuses into errors. The runtime's lowest layer."""
 
-import contextlib
 import ctypes
 import functools
 import gc
@@ -8,7 +7,7 @@ import operator
 import os
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from cuda.bindings import driver as cu
@@ -23,7 +22,6 @@ __all__ = [
     "poll",
     "recent",
     "record_unless_capturing",
-    "relaxed_capture_mode",
     "start",
 ]
 
@@ -145,13 +143,3 @@ def error(status: Any, doing: str) -> CudaError:
 def _describe(status: Any) -> str:
     failed, text = cu.cuGetErrorString(status)
     return "no description" if failed else str(text.decode())
-
-
-@contextlib.contextmanager
-def relaxed_capture_mode() -> Iterator[None]:
-    """Let this thread allocate, free and query without invalidating a capture that is under way somewhere."""
-    earlier = call(cu.cuThreadExchangeStreamCaptureMode, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
-    try:
-        yield
-    finally:
-        call(cu.cuThreadExchangeStreamCaptureMode, earlier)
