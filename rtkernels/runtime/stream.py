@@ -4,13 +4,14 @@ A stream that the caller didn't name may be another thread's, which can begin to
 thing ever done to such a stream is `Stream._mark`.
 """
 
+import contextlib
 import functools
 import threading
 import weakref
 from collections import deque
 from typing import Any
 
-from rtkernels.errors import CaptureError
+from rtkernels.errors import CaptureError, CudaError
 from rtkernels.runtime import cleanup, driver
 from rtkernels.runtime.device import Device, gpu
 from rtkernels.runtime.driver import call, cu
@@ -28,11 +29,26 @@ default_streams: dict[Device, "Stream"] = {}
 _private: dict[tuple[Device, str], "Stream"] = {}
 
 
+class _PerThreadStreams(dict[Device, "Stream"]):
+    """One thread's. It dies with that thread, just before the driver destroys the streams."""
+
+    def __init__(self) -> None:
+        self._thread = threading.get_ident()
+
+    @cleanup.finalizer
+    def __del__(self) -> None:
+        """If one still has work when its thread ends, driver 580 may hang in another thread's next call."""
+        if threading.get_ident() == self._thread:
+            for device in self:
+                with contextlib.suppress(CudaError), device:
+                    call(cu.cuStreamSynchronize, PER_THREAD_HANDLE)
+
+
 class _ThisThread(threading.local):
     def __init__(self) -> None:
         self.streams: list[Stream] = []
         """Of its open `with Stream()` and capture blocks."""
-        self.per_thread: dict[Device, Stream] = {}
+        self.per_thread = _PerThreadStreams()
 
 
 enclosing = _ThisThread()

@@ -19,8 +19,8 @@ PER_THREAD = 2
 class Captured(list):
     """A capture's work so far, and then its graph."""
 
-    def __init__(self, id, origin, mode):
-        self.id, self.origin, self.mode, self.thread = id, origin, mode, threading.current_thread()
+    def __init__(self, id, mode):
+        self.id, self.mode = id, mode
         self.spoiled = self.ended = False
 
 
@@ -58,7 +58,7 @@ class Streams:
 
     def _key(self, stream):
         assert int(stream) not in self.destroyed, "the stream was destroyed"
-        return threading.current_thread() if int(stream) == PER_THREAD else int(stream)
+        return (PER_THREAD, threading.get_ident()) if int(stream) == PER_THREAD else int(stream)
 
     def _enqueue(self, stream, work):
         key = self._key(stream)
@@ -158,7 +158,7 @@ class Streams:
         key = self._key(stream)
         if key in self.capturing:
             return Result.CUDA_ERROR_ILLEGAL_STATE
-        self.capturing[key], self.last_nodes[key] = Captured(next(self.handles), key, mode), []
+        self.capturing[key], self.last_nodes[key] = Captured(next(self.handles), mode), []
         return OK
 
     def cuStreamIsCapturing(self, stream):

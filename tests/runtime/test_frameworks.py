@@ -1,8 +1,8 @@
 """PyTorch, CuPy and JAX arrays. Each is skipped where its library is missing."""
 
+import concurrent.futures
 import contextlib
 import gc
-import threading
 import warnings
 
 import numpy as np
@@ -281,8 +281,7 @@ def test_cupys_per_thread_stream_is_ordered_across_threads():
         with cupy.cuda.Stream.ptds:
             late_copy(real, target, ms=100)
 
-    thread = threading.Thread(target=write)
-    thread.start()
-    thread.join()
-    with cupy.cuda.Stream.ptds:
-        assert cupy.from_dlpack(target).tolist() == [7] * 4
+    with concurrent.futures.ThreadPoolExecutor(1) as executor:  # its thread lives on, as its end would wait
+        executor.submit(write).result()
+        with cupy.cuda.Stream.ptds:
+            assert cupy.from_dlpack(target).tolist() == [7] * 4

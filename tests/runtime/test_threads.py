@@ -266,3 +266,11 @@ def test_each_thread_has_a_per_thread_stream_of_its_own(how, elsewhere):
         release_memory()
         _ = [rk.empty(4).fill(-1, PER_THREAD) for _ in range(8)]
     assert (arrays[0] if how == "numpy" else copy).numpy().tolist() == [7] * 4
+
+
+def test_a_thread_ends_only_after_the_work_on_its_per_thread_stream():
+    ended = rk.Event()
+    thread = threading.Thread(target=lambda: (stall(PER_THREAD), ended.record(PER_THREAD)))
+    thread.start()
+    thread.join()
+    assert ended._raw is not None and ended.query()
