@@ -178,11 +178,21 @@ class Stream:
 
     def query(self) -> bool:
         """Whether all work on the stream has finished."""
-        self._refuse_if_capturing("Stream.query()")
-        return self._done() and _host_saw(self)
+        with cleanup.lock:  # so that no capture of ours begins in between
+            self._refuse_if_capturing("Stream.query()")
+            done = self._done()
+        return done and _host_saw(self)
 
     def synchronize(self, timeout: float | None = None) -> None:
         """Wait for the stream's work. Ctrl-C interrupts, and after `timeout` seconds WaitTimeoutError is raised."""
+        shared = self._owned and threading.active_count() > 1
+        capture = self._capture
+        if shared and not (capture and capture.thread == threading.get_ident()):
+            # Another thread may begin to capture the stream while we wait, and polling it would spoil that.
+            if (mark := self._mark()) is None:
+                raise _cannot_wait("Stream.synchronize()")
+            mark.synchronize(timeout)
+            return
         self._refuse_if_capturing("Stream.synchronize()")
         self._drain(timeout)
         cleanup.run()
@@ -247,7 +257,7 @@ class Stream:
 
     def _refuse_if_capturing(self, what: str) -> None:
         if self._capturing():
-            raise CaptureError(f"{what} waits for the GPU, which a graph capture can't hold; move it out of the block")
+            raise _cannot_wait(what)
 
     def _done(self) -> bool:
         with self._device:
@@ -315,7 +325,7 @@ class CapturedStreams:
 
     def __init__(self) -> None:
         self.marks: dict[Stream, Event | None] = {}
-        self._open = True
+        self.thread, self._open = threading.get_ident(), True
 
     def add(self, stream: Stream) -> None:
         with cleanup.lock:
@@ -432,6 +442,10 @@ def hold_until_done(stream: Stream, objects: object) -> None:
         holder.held.append((event._record(stream), objects))
         if len(holder.held) == 1:
             cleanup.defer(holder.device, holder.release_finished)
+
+
+def _cannot_wait(what: str) -> CaptureError:
+    return CaptureError(f"{what} waits for the GPU, which a graph capture can't hold; move it out of the block")
 
 
 def _host_saw(finished: Stream | Event) -> bool:

@@ -197,6 +197,23 @@ def test_an_array_is_read_while_another_thread_captures_its_stream(joins, elsewh
         main.wait(side)
 
 
+@pytest.mark.parametrize("capture", [rk.capture, foreign_capture])
+def test_a_capture_begins_while_another_thread_waits_for_its_stream(capture):
+    stream, passed = rk.Stream(), rk.Event()
+    stall(stream, ms=0)
+    stall(stream, ms=400)
+    passed.record(stream)
+    with concurrent.futures.ThreadPoolExecutor(1) as executor:
+        executor.submit(rk.Stream).result()
+        waiting = executor.submit(stream.synchronize)
+        time.sleep(0.2)
+        with capture(stream):
+            waiting.result()
+            with pytest.raises(rk.CaptureError, match="waits for the GPU"):
+                stream.synchronize()
+    assert passed.query()
+
+
 def test_a_read_waits_for_another_librarys_capture_to_end():
     stream = rk.Stream()
     values = rk.empty(4).fill(7, stream)
