@@ -202,7 +202,7 @@ class _Current:
             return 0
         self.started[_the(_Torch)] = None
         self.torch_handle = _the(_Torch).current_handle
-        return self.torch_handle(ordinal)
+        return int(self.torch_handle(ordinal))
 
     def _before_cupy(self, ordinal: int) -> Any:
         if "cupy" not in _modules or not hasattr(getattr(_modules["cupy"], "cuda", None), "get_current_stream"):

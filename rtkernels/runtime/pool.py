@@ -215,7 +215,9 @@ class Pool:
         if self._raw is not None and ((ours := [block for block in blocks if block.owner is None]) or lane):
             helper = private_stream(self.device, "free")
             if lane:
-                helper = lane.helper = lane.helper or Stream(self.device)
+                if lane.helper is None or lane.helper._last_use:  # it was destroyed, in a garbage cycle with the lane
+                    lane.helper = Stream(self.device)
+                helper = lane.helper
             for mark in marks.values():
                 helper._wait_event(mark)
             self._free(ours, helper)

@@ -286,7 +286,7 @@ class Stream:
         if self._last_use is not None and not self._capturing():
             self._last_use._record(self)
 
-    def _mark(self) -> Event | None:
+    def _mark(self, kind: type[Event] = Event) -> Event | None:
         """An event that follows the stream's work so far; None while another library's capture hides that point.
 
         Any thread may ask. Our captures begin and end under the lock, and leave a mark. Against other libraries', the
@@ -301,7 +301,7 @@ class Stream:
                 return self._capture.marks[self]
             if self._capturing():
                 return None
-            event = Event()
+            event = kind()
             with self._device as device:
                 raw = call(cu.cuEventCreate, cu.CUevent_flags.CU_EVENT_DISABLE_TIMING)
                 if not driver.record_unless_capturing(int(raw), self.handle):
@@ -313,7 +313,7 @@ class Stream:
 
     def _stand_in(self) -> "Stream":
         """A stream that stands for the work so far, and keeps this one alive no longer. Itself, if there is no mark."""
-        if (mark := self._mark()) is None:
+        if self._capture is not None or (mark := self._mark(_LastUse)) is None:
             return self
         stand_in = Stream.__new__(Stream)._wrap(self._device, self._raw)
         stand_in._last_use = mark

@@ -181,3 +181,19 @@ def test_operations_and_graphs_work_on_any_gpu(any_gpu):
         tokens = rk.sample_tokens(logits)
     graph.replay()
     assert tokens.numpy().tolist() == rk.sample_tokens(logits).numpy().tolist() == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("streams", [1, 20])
+def test_an_array_may_die_in_one_garbage_cycle_with_all_that_its_release_needs(streams):
+    """Each finalizer of a cycle runs, although the array's brings the others' objects back to life."""
+    stream = rk.Stream()
+    rk.empty(4).fill(0, stream)
+    release_memory()  # which gives the stream a helper
+    cycle = [rk.empty(4).fill(7, stream)]
+    cycle.append(cycle)
+    for _ in range(streams - 1):  # enough of them give way to stand-ins
+        cycle[0].fill(7, rk.Stream())
+    del stream, cycle
+    gc.collect()
+    release_memory()
+    assert rk.empty(4).fill(1).numpy().sum() == 4
