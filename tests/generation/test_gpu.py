@@ -101,13 +101,13 @@ def test_a_step_that_waits_runs_without_a_graph():
 
 
 def test_memory_is_flat_over_1000_calls():
-    generator, marks, rng = Generator(on_gpu(), max_batch=2), [], random.Random(0)
-    for calls in (50, 1000):
-        for _ in range(calls):
-            generator.generate(**prompts(*[rng.randint(1, 40)] * rng.randint(1, 2), device="cuda"), max_new_tokens=6)
+    generator, marks = Generator(on_gpu(), max_batch=2), []
+    for calls in (40, 1000):
+        for call in range(calls):
+            generator.generate(**prompts(*[1 + call % 20] * (1 + call // 20 % 2), device="cuda"), max_new_tokens=4)
         gc.collect()
         marks.append((torch.cuda.memory_allocated(), torch.cuda.memory_reserved(), len(gc.get_objects())))
-    assert marks[1][0] == marks[0][0] and marks[1][1] <= marks[0][1] + (2 << 20) and marks[1][2] < marks[0][2] + 5000
+    assert marks[1][0] == marks[0][0] and marks[1][1] <= marks[0][1] + (2 << 20) and marks[1][2] < marks[0][2] + 1000
 
 
 @torch.no_grad()

@@ -50,7 +50,7 @@ def test_results_and_mutations_are_the_cores(where, index):
         *map(pytree.tree_leaves, ([got, *tensors(args, kwargs)], [wanted, *tensors(core_args, core_kwargs)])),
         strict=True,
     ):
-        if tensor is not None and name != "plan_attention":  # a plan's unused rows are never written
+        if tensor is not None:
             array = as_array("", array.cpu()) if isinstance(array, torch.Tensor) else np.asarray(array)
             assert tensor.device.type == where and tensor.shape == array.shape
             assert as_array("", tensor.cpu()).tobytes() == array.tobytes()

@@ -57,7 +57,7 @@ class FusedTarget:
     def _store_keys(self, index: int, qkv: Tensor, attention: Pass) -> Tensor:
         """Norm and rotate, store the keys and values, and return the queries."""
         cache, shape, module = attention.cache, self.anatomy.layers[index], self.layers[index].self_attn
-        heads = qkv.unflatten(-1, (-1, shape.head_size)).split([shape.heads, *[cache.keys[index].shape[2]] * 2], 2)
+        q, k, v = qkv.unflatten(-1, (-1, shape.head_size)).split([shape.heads, *[cache.keys[index].shape[2]] * 2], 2)
         norms = {}
         if hasattr(module, "q_norm"):
             norms = {
@@ -66,7 +66,7 @@ class FusedTarget:
                 "eps": module.q_norm.variance_epsilon,
             }
         where = (self.cos_sin, attention.positions, attention.slots, cache.keys[index], cache.values[index])
-        return rkt.rope_store_kv(*heads, *where, interleaved=self.interleaved, **norms)
+        return rkt.rope_store_kv(q, k, v, *where, interleaved=self.interleaved, **norms)
 
 
 def _norm(module: Any, x: Tensor, residual: Tensor | None = None) -> Tensor:

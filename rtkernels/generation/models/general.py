@@ -42,7 +42,11 @@ class GeneralTarget:
                 stack.enter_context(swapped(rope, "rope_type", "default"))
                 stack.enter_context(swapped(rope, "inv_freq", rope.original_inv_freq.to(rope.inv_freq.device)))
             output = module(
-                input_ids=tokens.long(), position_ids=positions, use_cache=False, output_hidden_states=bool(wanted)
+                input_ids=tokens.long(),
+                attention_mask=torch.ones_like(tokens),  # with none, some models wait for the GPU to look for padding
+                position_ids=positions,
+                use_cache=False,
+                output_hidden_states=bool(wanted),
             )
         wanted |= {index: output.hidden_states[index + 1] for index in wanted}
         return output

@@ -67,7 +67,8 @@ def _agrees(target: Target, model: Any) -> bool:
     their_keys, key_error = anatomy.probe_keys[:, :_PROMPT], torch.zeros(())
     if cache.values:  # MLA caches no keys
         key_error = relative_errors(cache.keys[0][:, :_PROMPT, :, : their_keys.shape[-1]], their_keys).max()
-    theirs = [model(torch.cat([prompt, nodes[:, path]], 1), use_cache=False).logits[:, _PROMPT:] for path in _PATHS]
+    texts = [torch.cat([prompt, nodes[:, path]], 1) for path in _PATHS]
+    theirs = [model(text, attention_mask=torch.ones_like(text), use_cache=False).logits[:, _PROMPT:] for text in texts]
     errors = relative_errors(torch.cat([logits[:, path] for path in _PATHS], 1), torch.cat(theirs, 1))
     if anatomy.dtype == torch.float32:
         return bool(key_error < 1e-4 and errors.max() < 2e-3)
