@@ -131,6 +131,10 @@ class Call:
     def __getattr__(self, name: str) -> Operand:
         raise AttributeError(name)
 
+    def __getitem__(self, name: str) -> Operand:
+        """An input by its whole name, for when two end alike."""
+        return next(operand for operand in self.inputs if operand.name == name)
+
     @property
     def batch(self) -> int:
         return self.batch_shape[0] if self.batch_shape else 1

@@ -1,5 +1,6 @@
 """Tree speculative decoding for transformers models. It needs the `generate` extra: torch and transformers."""
 
+from rtkernels.generation.drafters.dflash import DFlashDrafter
 from rtkernels.generation.drafters.protocol import Drafter, Requests, TargetOutput
 from rtkernels.generation.drafters.recycle import RecyclingDrafter
 from rtkernels.generation.generator import Generator, GeneratorOutput
@@ -7,6 +8,7 @@ from rtkernels.generation.loop import Stats
 from rtkernels.generation.models.anatomy import UnsupportedModelError
 
 __all__ = [
+    "DFlashDrafter",
     "Drafter",
     "Generator",
     "GeneratorOutput",

@@ -6,9 +6,9 @@ from collections import defaultdict
 CPU_BUDGET = 7
 
 _MOST_NODES, _MOST_NODES_IN_ALL = 128, 512
-_STAKE = 0.03
+_STAKE = 0.02
 """The share of plain decoding's time that may be lost on trees that don't pay."""
-_ADVANCE = 24
+_ADVANCE = 32
 """The tokens whose stake is there from the start."""
 _LEAST_YIELD, _FIRST_YIELD = 0.03, 0.25
 
@@ -56,8 +56,9 @@ class AutoBudget(FixedBudget):
         self.yield_ = max(self.yield_, _FIRST_YIELD / 2)
 
     def prompt_tokens(self, max_new_tokens: int, batch: int) -> int:
-        """A row of a prompt's logits costs up to a thousandth of a step, so this stays within 2% of the call."""
-        return 16 * max_new_tokens // batch if batch * 32 <= 16 * max_new_tokens else 0
+        """A row of a prompt's logits costs up to a thousandth of a step, so this stays within 1% of the call."""
+        rows = 10 * max_new_tokens // batch
+        return rows if rows >= 64 else 0  # fewer aren't worth their launches
 
     def choose(self, context: int) -> int:
         seconds = self.seconds[_class_of(context)]

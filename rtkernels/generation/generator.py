@@ -20,6 +20,7 @@ from rtkernels.dispatch.operation import MAX_BATCH, integer
 from rtkernels.generation.batch import Batch
 from rtkernels.generation.budgets import CPU_BUDGET, AutoBudget, FixedBudget
 from rtkernels.generation.cache import pages_for
+from rtkernels.generation.drafters.dflash import DFlashDrafter
 from rtkernels.generation.drafters.protocol import Drafter
 from rtkernels.generation.drafters.recycle import RecyclingDrafter
 from rtkernels.generation.loop import Stats, Transcript, decode
@@ -227,8 +228,6 @@ class Generator:
             return drafter
         if drafter == "recycle":
             return RecyclingDrafter(self._target.anatomy.vocab_size, device=self._device)
-        from rtkernels.generation.drafters.dflash import DFlashDrafter
-
         return DFlashDrafter(drafter, self.model)
 
     def _adopt_model(self) -> None:

@@ -8,7 +8,7 @@ import torch
 import transformers
 from torch import Tensor
 
-from rtkernels.ops.tree.accept_tree import MAX_STOP_TOKENS
+from rtkernels.ops.tree.stop_tokens import MAX_STOP_TOKENS
 
 _OTHER_METHODS = {
     "num_beams": 1,

@@ -28,6 +28,7 @@ SUITES = (
     "generation",
     "dflash",
     "host",
+    "warmup",
     "debugging",
 )
 

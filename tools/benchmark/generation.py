@@ -69,23 +69,19 @@ def rows(peers: Peers) -> Iterator[Row]:
 
 
 def _auto_at_its_worst(model: Any, name: str, batch: int) -> Row:
-    """Whole calls, at a temperature that makes every token a surprise."""
+    """Its slower call over the faster plain one, at a temperature that makes every token a surprise."""
     from rtkernels.generation import Generator, measure
 
-    prompts, seconds = measure.random_prompts(model, batch, 128), {}
-    for budget in (0, "auto"):
-        generator, times = Generator(model, budget=budget, max_batch=batch), []
-        for new_tokens in (2, NEW_TOKENS, NEW_TOKENS):  # the first captures
+    prompts = measure.random_prompts(model, batch, 128)
+    generators = {budget: Generator(model, budget=budget, max_batch=batch) for budget in (0, "auto")}
+    seconds: dict[object, list[float]] = {budget: [] for budget in generators}
+    for new_tokens in (8, NEW_TOKENS, NEW_TOKENS):  # in turns; the first call captures
+        for budget, generator in generators.items():
             began = time.perf_counter()
             generator.generate(prompts, max_new_tokens=new_tokens, do_sample=True, temperature=100.0, top_k=0).cpu()
-            times.append(time.perf_counter() - began)
-        seconds[budget] = sum(times[1:])
-    note = f"{generator.stats.tokens_per_step:.3f} tokens a step"
+            seconds[budget].append(time.perf_counter() - began)
+    plain, auto = seconds[0][1:], seconds["auto"][1:]
+    note = f"{generator.stats.tokens_per_step:.3f} tokens a step; ms {[round(1e3 * one, 1) for one in plain + auto]}"
     return Row(
-        "auto over budget 0, nothing accepted",
-        f"{name}, batch {batch}",
-        seconds["auto"] / seconds[0],
-        "x",
-        1.05,
-        note=note,
+        "auto over budget 0, nothing accepted", f"{name}, batch {batch}", max(auto) / min(plain), "x", 1.05, note=note
     )

@@ -15,7 +15,6 @@ from typing import Any
 import numpy as np
 
 import rtkernels as rk
-from rtkernels.runtime.device import get_device
 from rtkernels.runtime.driver import call, cu
 from tools.benchmark.measure import KERNELS, ROOT, Peers, Row, check, host_us_of_each
 from tools.benchmark.trees import draft
@@ -133,11 +132,9 @@ def _start_up() -> Iterator[Row]:
             subprocess.run(command, cwd=ROOT, env=env, check=True, capture_output=True)
             return time.perf_counter() - began
 
-        two_cores = ("taskset", "-c", ",".join(map(str, sorted(os.sched_getaffinity(0))[:2])))
-        warmup = seconds(*two_cores, sys.executable, "-m", "rtkernels.warmup", "--arch", get_device().arch)
+        seconds(sys.executable, "-c", _FIRST_TREE)  # fills both caches
         floor, ours = (
             statistics.median(seconds(sys.executable, "-c", code) for _ in range(5))
             for code in (_START_CUDA, _FIRST_TREE)
         )
-    yield Row("host", "warmup, one architecture, 2 cores", warmup, "s", 60)
     yield Row("host", "new process to first tree", ours, "s", floor + 0.4, floor)

@@ -84,7 +84,7 @@ class PenalizeLogits(Operation):
         nodes, _ = call.split_batch(call.logits, "N, V")
         if not 1 <= nodes <= MAX_BUDGET + 1:
             raise ValueError(f"logits has N = {nodes} nodes; N should be from 1 to {MAX_BUDGET + 1}")
-        for field in (_node_tokens(call), call.depths):
+        for field in (call["tree.tokens"], call.depths):
             field.expect((*call.batch_shape, nodes), "one for each row of logits")
         call.mask.expect((*call.batch_shape, nodes, (nodes + 31) // 32), "a row of bits for each row of logits")
         max_length = call.tokens.shape[-1] if call.tokens.shape else 1
@@ -101,7 +101,7 @@ class PenalizeLogits(Operation):
             text=call.tokens,
             prefix_lens=call.prefix_lens,
             prompt_lens=call.prompt_lens,
-            node_tokens=_node_tokens(call),
+            node_tokens=call["tree.tokens"],
             depths=call.depths,
             mask=call.mask,
             max_length=call.tokens.shape[-1],
@@ -131,11 +131,6 @@ class PenalizeLogits(Operation):
         penalties = [for_reference(logits, array, number) for array, number in zip(given, options, strict=True)]
         reference.penalize_logits(logits, node_tokens, depths, mask, text, prefix_lens, prompt_lens, *penalties)
         return []
-
-
-def _node_tokens(call: Call) -> Any:
-    """`call.tokens` is the text, the later of the two inputs of that name."""
-    return call.inputs[1]
 
 
 OPERATION = PenalizeLogits()

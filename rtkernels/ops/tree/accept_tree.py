@@ -25,15 +25,12 @@ from rtkernels.ops.results import (
     accepted_shapes,
     require_tree,
 )
+from rtkernels.ops.tree.stop_tokens import check_stop_tokens, stop_tokens_argument
 from rtkernels.ops.tree.tree_from_parents import check_tree_shapes, check_tree_values
 from rtkernels.reference import tree as reference
-from rtkernels.runtime.array import is_device_array
 from rtkernels.runtime.device import Device
 
-MAX_STOP_TOKENS = 63
-
 _ACCEPTED = Struct("tree/accept_tree.cuh", "Accepted", **dict.fromkeys(ACCEPTED_FIELDS, ARRAY))
-_STOP_TOKENS = Struct("tree/accept_tree.cuh", "StopTokens", count="int32", tokens=("int32", MAX_STOP_TOKENS))
 
 
 class Options(NamedTuple):
@@ -74,7 +71,7 @@ class AcceptTree(Operation):
         stop_tokens, max_depth = options
         nodes = call.tokens.shape[-1]
         variant = next(variant for most, variant in _BY_NODES.items() if nodes <= most)
-        stops = _STOP_TOKENS(count=len(stop_tokens), tokens=stop_tokens)
+        stops = stop_tokens_argument(stop_tokens)
         arrays = (call.tokens, call.parents, call.sizes, call.target_tokens, call.max_tokens)
         return [Step(variant, call.batch, (*arrays, _ACCEPTED(**call.outputs), stops, nodes, max_depth))]
 
@@ -109,19 +106,9 @@ def accept_tree(
     """
     require_tree(tree)
     depth = integer("tree.max_depth", tree.max_depth, 0, MAX_DEPTH)
-    options = Options(() if stop_tokens is None else _stop_tokens(stop_tokens), depth)
+    options = Options(check_stop_tokens(stop_tokens), depth)
     if max_tokens is None or (type(max_tokens) is int and max_tokens > depth):
         max_tokens = depth + 1
     inputs = (tree.tokens, tree.parents, tree.sizes, target_tokens, max_tokens)
     arrays = run(OPERATION, inputs, options, out, stream, device)
     return out if isinstance(out, Accepted) else Accepted(*arrays)
-
-
-def _stop_tokens(given: Any) -> tuple[int, ...]:
-    if not isinstance(given, (list, tuple)):
-        if is_device_array(given):
-            raise TypeError("stop_tokens is a device array; it should be a Python sequence, as it is fixed at launch")
-        given = list(given) if isinstance(given, Iterable) else [given]
-    if len(given) > MAX_STOP_TOKENS:
-        raise ValueError(f"stop_tokens has {len(given)} tokens; it should have at most {MAX_STOP_TOKENS}")
-    return tuple([integer("a token of stop_tokens", token, -(2**31), 2**31 - 1) for token in given])

@@ -17,7 +17,7 @@ from rtkernels.dispatch.operation import (
 )
 from rtkernels.dispatch.run import run
 from rtkernels.ops.results import Accepted, require_accepted
-from rtkernels.ops.tree.accept_tree import _STOP_TOKENS, _stop_tokens
+from rtkernels.ops.tree.stop_tokens import check_stop_tokens, stop_tokens_argument
 from rtkernels.reference import text as reference
 from rtkernels.runtime.device import Device
 
@@ -51,7 +51,7 @@ class AppendTokens(Operation):
         return []
 
     def steps(self, call: Call, options: Options, device: Device) -> Sequence[Step]:
-        stops = _STOP_TOKENS(count=len(options.stop_tokens), tokens=options.stop_tokens)
+        stops = stop_tokens_argument(options.stop_tokens)
         return [Step(_VARIANT, call.batch, (*call.inputs, stops, call.tokens.shape[-1], call.text.shape[-1]))]
 
     def check_values(self, arrays: Sequence[Array], options: Options) -> None:
@@ -84,4 +84,4 @@ def append_tokens(
     request, of length -1 with 0 remaining.
     """
     inputs = (require_accepted(accepted).counts, accepted.tokens, text, lengths, remaining)
-    run(OPERATION, inputs, Options(() if stop_tokens is None else _stop_tokens(stop_tokens)), None, stream, device)
+    run(OPERATION, inputs, Options(check_stop_tokens(stop_tokens)), None, stream, device)
