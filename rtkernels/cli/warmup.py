@@ -9,8 +9,8 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 
 from rtkernels import settings
-from rtkernels.dispatch.operation import Variant, integer, operations
-from rtkernels.dispatch.registry import ARCHITECTURES, DEBUG_VARIANTS
+from rtkernels.dispatch.operation import Variant, integer
+from rtkernels.dispatch.registry import ARCHITECTURES, variant_groups
 from rtkernels.errors import CompileError, NoDeviceError
 from rtkernels.jit import cache, nvrtc, targets
 from rtkernels.jit.binary import Binary
@@ -85,8 +85,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _wanted_variants(args: argparse.Namespace) -> list[Variant]:
-    groups = {name: tuple(operation.variants) for name, operation in operations.items()}
-    groups["debug"] = tuple(DEBUG_VARIANTS.values())
+    groups = variant_groups()
     everything = [variant.serves for group in groups.values() for variant in group]
     for option, asked, known in (
         ("--only", args.only, set(groups)),

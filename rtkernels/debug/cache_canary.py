@@ -2,13 +2,13 @@
 
 import contextlib
 import math
-import struct
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from rtkernels.debug import kernels
+from rtkernels.dispatch.structs import Struct
 from rtkernels.runtime.array import DeviceArray, empty
 from rtkernels.runtime.observers import Access
 from rtkernels.runtime.operands import Operands
@@ -17,6 +17,17 @@ from rtkernels.runtime.submit import submit
 
 _TRESPASSED = 2
 _FP8_KEY, _FP8_SCALE = 128, 4
+
+_RUN = Struct("debug/watch_slots.cuh", "Slots::Run", start="int64", stride="int64", bytes="int64")
+_SLOTS = Struct(
+    "debug/watch_slots.cuh",
+    "Slots",
+    data="uint64",
+    count="int64",
+    page_size="int64",
+    page_stride="int64",
+    runs=(_RUN, 2),
+)
 
 
 class CacheCanary:
@@ -95,11 +106,15 @@ def _describe(cache: DeviceArray, layout: str | None) -> tuple[bytes, int]:
             raise ValueError(
                 f"cache is {cache._layout}; as 'index_fp8' its pages should be dense, of 132 uint8 a token"
             )
-        runs = (0, _FP8_KEY, _FP8_KEY, page_size * _FP8_KEY, _FP8_SCALE, _FP8_SCALE)
+        runs = [
+            _RUN(start=0, stride=_FP8_KEY, bytes=_FP8_KEY),
+            _RUN(start=page_size * _FP8_KEY, stride=_FP8_SCALE, bytes=_FP8_SCALE),
+        ]
     else:
         if not cache[0, 0]._layout.contiguous:
             raise ValueError(f"cache has strides {cache.strides}; each token's row should be dense")
         page_size = cache.shape[1]
-        runs = (0, cache.strides[1], math.prod(cache.shape[2:]) * cache.dtype.itemsize, 0, 0, 0)
+        runs = [_RUN(start=0, stride=cache.strides[1], bytes=math.prod(cache.shape[2:]) * cache.dtype.itemsize)]
     count = len(cache) * page_size
-    return struct.pack("10q", cache.ptr, count, page_size, cache.strides[0], *runs), count
+    slots = _SLOTS(data=cache.ptr, count=count, page_size=page_size, page_stride=cache.strides[0], runs=runs)
+    return bytes(slots), count

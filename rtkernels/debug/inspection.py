@@ -6,12 +6,21 @@ from typing import Any
 import numpy as np
 
 from rtkernels.debug import kernels
+from rtkernels.dispatch.structs import Struct
 from rtkernels.runtime.array import DeviceArray, empty, is_device_array, to_device
 from rtkernels.runtime.stream import named_stream, private_stream
 
-_PARTIAL = np.dtype(
-    [("mean", "f8"), *((name, "u8") for name in ("nans", "above", "below", "first", "least", "greatest"))]
-)
+_PARTIAL = Struct(
+    "debug/summarize.cuh",
+    "Summary",
+    mean="float64",
+    nans="uint64",
+    positive_infinities="uint64",
+    negative_infinities="uint64",
+    first_bad="uint64",
+    least="uint64",
+    greatest="uint64",
+).dtype
 _SIGN = 1 << 63
 
 
@@ -52,8 +61,8 @@ def inspect(array: Any) -> Summary:
     partials._buffer.note_write(stream)
     found = partials.numpy()
 
-    nans, above, below = (int(found[name].sum()) for name in ("nans", "above", "below"))
-    finite, first = array.size - nans - above - below, int(found["first"].min())
+    nans, above, below = (int(found[name].sum()) for name in ("nans", "positive_infinities", "negative_infinities"))
+    finite, first = array.size - nans - above - below, int(found["first_bad"].min())
     least, greatest, mean = None, None, None
     if finite:
         least, greatest = (_from_key(int(key), array.dtype) for key in (found["least"].min(), found["greatest"].max()))

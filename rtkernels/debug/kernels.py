@@ -1,10 +1,11 @@
 """Launching the checks' own kernels. No observer sees those, so they never check each other."""
 
 import ctypes
-import struct
 from typing import Any
 
-from rtkernels.dispatch.registry import DEBUG_VARIANTS
+from rtkernels.dispatch import registry
+from rtkernels.dispatch.operation import Variant
+from rtkernels.dispatch.structs import Struct
 from rtkernels.runtime.arguments import pack_value
 from rtkernels.runtime.launch import Launch
 from rtkernels.runtime.layout import Layout
@@ -17,6 +18,26 @@ FLOAT_KINDS = {"float64": 2, "float32": 3, "float16": 4, "bfloat16": 5, "float8_
 _INTEGER_KINDS = {"i": 0, "u": 1, "b": 1}
 _MAX_AXES = 8
 
+_KERNELS = {
+    "summarize": ("summarize",),
+    "watch_values": ("find_bad_input", "remember_output", "find_bad_output", "check_guards", "close_note"),
+    "watch_slots": ("hash_slots", "expect_slots"),
+}
+_VARIANTS = {name: Variant(f"debug/{file}.cuh", name, THREADS) for file, names in _KERNELS.items() for name in names}
+registry.register("debug", _VARIANTS.values())
+
+_ELEMENTS = Struct(
+    "debug/elements.cuh",
+    "Elements",
+    data="uint64",
+    count="int64",
+    shape=("int64", _MAX_AXES),
+    strides=("int64", _MAX_AXES),
+    axes="int32",
+    width="int32",
+    kind="int32",
+)
+
 
 def blocks_for(threads: int, stream: Stream) -> int:
     return max(1, min(-(-threads // THREADS), 8 * stream._device.sm_count))
@@ -24,7 +45,7 @@ def blocks_for(threads: int, stream: Stream) -> int:
 
 def launch(name: str, stream: Stream, threads: int, *args: Any) -> None:
     """With about this many threads, or as many as fill the GPU. A pointer is given as its address."""
-    function = DEBUG_VARIANTS[name].kernel._function(stream._device)
+    function = _VARIANTS[name].kernel._function(stream._device)
     packed = [
         pack_value(parameter, value) if parameter.passing == "value" else bytes(ctypes.c_void_p(value))
         for parameter, value in zip(function.binary.parameters, args, strict=True)
@@ -46,4 +67,14 @@ def elements(ptr: int, layout: Layout) -> bytes:
     if len(axes) > _MAX_AXES:
         raise ValueError(f"the array has more than {_MAX_AXES - 1} strided axes; pass a contiguous copy")
     shape, strides = zip(*axes, *[(1, 0)] * (_MAX_AXES - len(axes)), strict=True)
-    return struct.pack("18q3i4x", ptr, layout.size, *shape, *strides, len(axes), layout.dtype.itemsize, kind)
+    return bytes(
+        _ELEMENTS(
+            data=ptr,
+            count=layout.size,
+            shape=shape,
+            strides=strides,
+            axes=len(axes),
+            width=layout.dtype.itemsize,
+            kind=kind,
+        )
+    )

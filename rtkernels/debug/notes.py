@@ -7,6 +7,7 @@ from typing import Generic, NamedTuple, TypeVar
 import numpy as np
 
 from rtkernels.debug import kernels
+from rtkernels.dispatch.structs import Struct
 from rtkernels.errors import RtkernelsWarning
 from rtkernels.runtime import memory
 from rtkernels.runtime.device import Device
@@ -18,7 +19,11 @@ from rtkernels.runtime.submit import captures
 Subject = TypeVar("Subject", bound=Hashable)
 
 _ROWS = 16384
-_NOTE = np.dtype([(name, "u8") for name in ("seen_before", "seen_after", "order", "before", "after")])
+_NOTE = Struct(
+    "debug/watch_values.cuh",
+    "Note",
+    **dict.fromkeys(("seen_before", "seen_after", "order", "before", "after"), "uint64"),
+).dtype
 
 _kept_for_good: set[Buffer] = set()
 

@@ -14,7 +14,8 @@ from rtkernels.debug.ordering import Clock, Conflict, EagerOrder, Timeline, Use
 from rtkernels.errors import RtkernelsWarning
 from rtkernels.runtime.memory import Buffer
 from rtkernels.runtime.observers import Access, Observer, Work
-from rtkernels.runtime.stream import PER_THREAD_HANDLE, Event, Stream
+from rtkernels.runtime.stream import Event, Stream
+from rtkernels.runtime.stream_handles import PER_THREAD_HANDLE
 from rtkernels.runtime.submit import Replay, captures
 
 _FOREIGN_GRAPHS_KEPT = 8

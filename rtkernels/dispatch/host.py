@@ -16,9 +16,10 @@ from rtkernels.dispatch.plan import Plan, pack_offsets
 from rtkernels.errors import NoDeviceError, RtkernelsWarning
 from rtkernels.runtime.array import to_device
 from rtkernels.runtime.device import Device, current_device, get_device, parse_device
+from rtkernels.runtime.holding import hold_until_done
 from rtkernels.runtime.layout import CONSTANT, Layout, element_strides, layout_of
 from rtkernels.runtime.memory import Pinned
-from rtkernels.runtime.stream import Stream, hold_until_done, named_stream, resolve_stream
+from rtkernels.runtime.stream import Stream, named_stream, resolve_stream
 from rtkernels.runtime.submit import Footprint
 
 _MAPPED_BYTES = 1 << 20

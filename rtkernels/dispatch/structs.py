@@ -41,6 +41,15 @@ class Filled(NamedTuple):
     struct: Struct
     values: Mapping[str, Any]
 
+    def __bytes__(self) -> bytes:
+        """Of a struct that holds only numbers. A plan packs the others, as only it knows the operands' addresses."""
+        packed = bytearray(self.struct.dtype.itemsize)
+        for offset, leaf in leaves(self.struct, self):
+            if not isinstance(leaf, bytes):
+                raise TypeError(f"a {self.struct.name} holds the operand {leaf.name}")
+            packed[offset : offset + len(leaf)] = leaf
+        return bytes(packed)
+
 
 def dtype_of(kind: FieldType) -> np.dtype[Any]:
     if isinstance(kind, Struct):

@@ -149,7 +149,7 @@ def _contenders(row: Array, k: int) -> Array:
 def _scaled(row: Array, temperature: Any) -> Array:
     """(logit - greatest) / temperature, in float64. Tokens at +inf share all the probability."""
     top = row.max()
-    scaled = np.where(row == top, 0.0, -np.inf) if top == np.inf else np.subtract(row, top, dtype=np.float64)
+    scaled: Array = np.where(row == top, 0.0, -np.inf) if top == np.inf else np.subtract(row, top, dtype=np.float64)
     scaled /= temperature
     return scaled
 

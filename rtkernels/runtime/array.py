@@ -13,12 +13,13 @@ from rtkernels.runtime import cleanup, dlpack, memory
 from rtkernels.runtime.device import get_device, gpu
 from rtkernels.runtime.driver import cu
 from rtkernels.runtime.frameworks import capturing_stream, current_streams, framework_of
+from rtkernels.runtime.holding import hold_until_done
 from rtkernels.runtime.layout import DType, Layout, as_dtype, layout_of
 from rtkernels.runtime.memory import Buffer, Pinned
 from rtkernels.runtime.observers import Access, Work
 from rtkernels.runtime.pool import Exposure
 from rtkernels.runtime.readback import Readback
-from rtkernels.runtime.stream import Event, Stream, as_stream, hold_until_done, named_stream, private_stream
+from rtkernels.runtime.stream import Event, Stream, as_stream, named_stream, private_stream
 from rtkernels.runtime.submit import DriverCall, Footprint, captures, submit, warn_left_out
 
 

@@ -12,7 +12,8 @@ from rtkernels.runtime import dlpack
 from rtkernels.runtime.device import Device, get_device
 from rtkernels.runtime.driver import call, cu
 from rtkernels.runtime.layout import Layout, as_dtype, element_strides, layout_of
-from rtkernels.runtime.stream import PER_THREAD_HANDLE, Stream, foreign_stream, keeps_its_handle, private_stream
+from rtkernels.runtime.stream import Stream, foreign_stream, private_stream
+from rtkernels.runtime.stream_handles import PER_THREAD_HANDLE, keeps_its_handle
 
 Reading = tuple[int, Layout | None, object]
 _HOST_DATA: Reading = (0, None, None)

@@ -9,7 +9,8 @@ from typing import Any
 from rtkernels.errors import CaptureError, CudaError
 from rtkernels.runtime import cleanup, driver
 from rtkernels.runtime.driver import call, cu
-from rtkernels.runtime.stream import PER_THREAD_HANDLE, CapturedStreams, Stream, enclosing, named_stream
+from rtkernels.runtime.stream import CapturedStreams, Stream, enclosing, named_stream
+from rtkernels.runtime.stream_handles import PER_THREAD_HANDLE
 from rtkernels.runtime.submit import Replay, captures, submit
 from rtkernels.runtime.uncaptured import Lookout
 

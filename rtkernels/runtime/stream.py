@@ -8,7 +8,6 @@ import contextlib
 import functools
 import threading
 import weakref
-from collections import deque
 from typing import Any
 
 from rtkernels.errors import CaptureError, CudaError
@@ -16,10 +15,8 @@ from rtkernels.runtime import cleanup, driver
 from rtkernels.runtime.device import Device, gpu
 from rtkernels.runtime.driver import call, cu
 from rtkernels.runtime.observers import observers
+from rtkernels.runtime.stream_handles import LEGACY_HANDLE, PER_THREAD_HANDLE, read_stream
 
-_LEGACY_HANDLE = 1
-PER_THREAD_HANDLE = 2
-"""It names a different stream in each thread."""
 _MAX_FOREIGN_STREAMS = 256
 _IMPLICIT = cu.CUresult.CUDA_ERROR_STREAM_CAPTURE_IMPLICIT
 
@@ -348,26 +345,9 @@ def as_stream(stream: Any, device: Device | None) -> Stream:
         if device is not None and stream._device is not device:
             raise ValueError(f"stream is on {stream._device}, but the work is on {device}")
         return stream
-    if isinstance(stream, int | cu.CUstream) and not isinstance(stream, bool) and int(stream) >= 0:
-        return as_stream(foreign_stream(device or gpu(None), int(stream), None), device)
-    if hasattr(stream, "cuda_stream"):
-        handle, ordinal = stream.cuda_stream, getattr(stream, "device_index", None)
-    elif hasattr(stream, "ptr") and hasattr(stream, "device_id"):
-        handle, ordinal = stream.ptr, stream.device_id if stream.device_id >= 0 else None
-    elif hasattr(stream, "__cuda_stream__"):
-        handle, ordinal = stream.__cuda_stream__()[1], None
-    else:
-        raise TypeError(f"stream is {stream!r}; it should be a Stream, a torch or CuPy stream, or a raw handle")
+    handle, ordinal, owner = read_stream(stream)
     home = device or gpu(None) if ordinal is None else gpu(f"cuda:{ordinal}")
-    return as_stream(foreign_stream(home, handle, stream if keeps_its_handle(stream) else None), device)
-
-
-def keeps_its_handle(stream: Any) -> bool:
-    """torch never destroys its streams, and CuPy's last as long as their objects. Their wrappers of other libraries'
-    streams promise nothing, and neither does an object that can be closed."""
-    if hasattr(stream, "stream_id"):  # for torch's ExternalStream, that is the handle
-        return bool(stream.stream_id != stream.cuda_stream) if hasattr(stream, "cuda_stream") else False
-    return type(stream).__name__ != "ExternalStream" and not hasattr(stream, "close")
+    return as_stream(foreign_stream(home, handle, owner), device)
 
 
 def foreign_stream(device: Device, handle: int, owner: object) -> Stream:
@@ -377,7 +357,7 @@ def foreign_stream(device: Device, handle: int, owner: object) -> Stream:
     if handle == PER_THREAD_HANDLE:  # no other thread can reach it, so to them it is as a bare handle
         mine = enclosing.per_thread
         return mine.get(device) or mine.setdefault(device, _wrapped(device, handle, None))
-    if handle == _LEGACY_HANDLE:
+    if handle == LEGACY_HANDLE:
         handle = 0
     stream = _foreign.get((device, handle))
     if stream is None or (stream._last_use is not None and owner is not None):
@@ -415,33 +395,6 @@ def default_stream(device: Device) -> Stream:
 def private_stream(device: Device, purpose: str) -> Stream:
     """The runtime's own streams, which keep its housekeeping from waiting behind the user's work, or delaying it."""
     return _private.get((device, purpose)) or _private.setdefault((device, purpose), Stream(device))
-
-
-class _Holder:
-    """Keeps objects alive until a stream's work has passed them."""
-
-    def __init__(self, device: Device) -> None:
-        self.device = device
-        self.held: deque[tuple[Event, object]] = deque()
-        self.spare: list[Event] = []
-
-    def release_finished(self) -> bool:
-        while self.held and self.held[0][0]._done():
-            self.spare.append(self.held.popleft()[0])
-        return not self.held
-
-
-_holders: "weakref.WeakKeyDictionary[Stream, _Holder]" = weakref.WeakKeyDictionary()
-
-
-def hold_until_done(stream: Stream, objects: object) -> None:
-    holder = _holders.get(stream) or _holders.setdefault(stream, _Holder(stream._device))
-    cleanup.run()
-    with cleanup.lock:
-        event = holder.spare.pop() if holder.spare else Event()
-        holder.held.append((event._record(stream), objects))
-        if len(holder.held) == 1:
-            cleanup.defer(holder.device, holder.release_finished)
 
 
 def _cannot_wait(what: str) -> CaptureError:

@@ -12,18 +12,11 @@ from rtkernels.errors import warn
 from rtkernels.runtime.device import Device
 from rtkernels.runtime.driver import call, cu, recent
 from rtkernels.runtime.frameworks import Framework, capturing_stream, current
+from rtkernels.runtime.holding import hold_until_done
 from rtkernels.runtime.memory import Buffer
 from rtkernels.runtime.observers import Access, Work, observers
-from rtkernels.runtime.stream import (
-    PER_THREAD_HANDLE,
-    Event,
-    Stream,
-    default_stream,
-    default_streams,
-    enclosing,
-    hold_until_done,
-    resolve_stream,
-)
+from rtkernels.runtime.stream import Event, Stream, default_stream, default_streams, enclosing, resolve_stream
+from rtkernels.runtime.stream_handles import PER_THREAD_HANDLE
 
 
 class DriverCall:
