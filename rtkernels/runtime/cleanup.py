@@ -34,7 +34,8 @@ lock = threading.RLock()
 this one: two could be taken in either order."""
 
 _queue: deque[tuple[Device, Release]] = deque()
-_urgent: set[Release] = set()
+_urgent: deque[tuple[Device, Release]] = deque()
+"""A release is in one of the two, and gets there in one step, as another thread may run it at once."""
 _running = threading.Lock()
 _in_background = threading.Lock()
 
@@ -52,13 +53,14 @@ def finalizer(method: Callable[[_Self], None]) -> Callable[[_Self], None]:
 
 def defer(device: Device, release: Release, *, urgent: bool = False) -> None:
     """An urgent release holds much memory, so it is seen through even if the program never calls us again."""
-    if release not in _urgent:
+    if not urgent:
         _queue.append((device, release))
-    if urgent:
-        _urgent.add(release)
-        if _in_background.acquire(blocking=False):
-            with contextlib.suppress(RuntimeError):  # no thread starts once Python is shutting down
-                _thread.start_new_thread(_finish_urgent, ())  # threading's start() would block, in a finalizer
+        return
+    if (device, release) not in _urgent:
+        _urgent.append((device, release))
+    if _in_background.acquire(blocking=False):
+        with contextlib.suppress(RuntimeError):  # no thread starts once Python is shutting down
+            _thread.start_new_thread(_finish_urgent, ())  # threading's start() would block, in a finalizer
 
 
 def defer_call(device: Device, function: Callable[..., tuple[object, ...]], *args: object) -> None:
@@ -66,14 +68,15 @@ def defer_call(device: Device, function: Callable[..., tuple[object, ...]], *arg
 
 
 def run() -> None:
-    if not (_queue or _running.locked()):
+    if not (_queue or _urgent or _running.locked()):
         return
     with lock:
         if _running.locked():  # by this very thread, further up its stack
             return
         with _running:
-            for _ in range(len(_queue)):
-                _attempt(*_queue.popleft())
+            for queue in (_queue, _urgent):
+                for _ in range(len(queue)):
+                    _attempt(*queue.popleft(), urgent=queue is _urgent)
 
 
 def hurry() -> None:
@@ -87,10 +90,8 @@ def hurry() -> None:
             run()
 
 
-def _attempt(device: Device, release: Release) -> None:
+def _attempt(device: Device, release: Release, urgent: bool) -> None:
     """A release that fails or is interrupted isn't tried again: a leak does less harm than a second free."""
-    urgent = release in _urgent
-    _urgent.discard(release)
     with device:
         if not release():
             defer(device, release, urgent=urgent)
@@ -100,9 +101,11 @@ def _finish_urgent() -> None:
     """The body of a thread that lives only while an urgent release waits for the GPU."""
     while True:
         time.sleep(_POLL_SECONDS)
-        with contextlib.suppress(CudaError):
-            run()
-        _in_background.release()
+        try:
+            with contextlib.suppress(CudaError):
+                run()
+        finally:
+            _in_background.release()
         if not (_urgent and _in_background.acquire(blocking=False)):
             return
 
