@@ -2,7 +2,8 @@
 
 That work goes to the framework's current stream, so it runs once and is missing from the graph. It isn't redirected:
 uploading a constant there is legitimate, and would fail in a capture. Where the caller has redirected it, the
-framework's allocator doesn't know of the graph, and hands its temporaries out again. Both deserve a warning.
+framework's allocator doesn't know of the graph, and hands its temporaries out again. Both deserve a warning, unless the
+redirected operator has no temporaries.
 """
 
 import functools
@@ -14,6 +15,7 @@ from rtkernels.runtime.device import Device
 from rtkernels.runtime.frameworks import capturing_stream
 
 _NO_WORK = ("empty", "new_empty", "record_stream", "_local_scalar_dense", "is_", "sym_", "_unsafe_view", "set_")
+_NO_TEMPORARIES = ("copy_.", "fill_.", "zero_.")
 
 
 class Lookout:
@@ -64,6 +66,8 @@ def _torch_mode(base: Any) -> Any:
         def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
             result = operator(*args, **(kwargs or {}))
             if _does_work(operator, args, result) and _holds_gpu_tensor([result, args, list((kwargs or {}).values())]):
+                if _allocates_nothing(operator) and capturing_stream(self.device):
+                    return result
                 mend = "Move it before the block, or capture with torch.cuda.graph and rtkernels.torch"
                 _complain(f"the torch operator {operator}", self.device, mend)
             return result
@@ -75,6 +79,13 @@ def _does_work(operator: Any, args: Any, result: Any) -> bool:
     if getattr(operator, "is_view", False):  # `to`, `reshape` and `contiguous` only may be views
         return hasattr(result, "is_cuda") and not sys.modules["torch"]._C._is_alias_of(result, args[0])
     return not operator.__name__.startswith(_NO_WORK)
+
+
+def _allocates_nothing(operator: Any) -> bool:
+    """Element-wise work, in place or with `out=`."""
+    if sys.modules["torch"].Tag.pointwise in getattr(operator, "tags", ()):
+        return bool(operator._schema.is_mutable)
+    return bool(operator.__name__.startswith(_NO_TEMPORARIES))
 
 
 def _holds_gpu_tensor(value: Any) -> bool:

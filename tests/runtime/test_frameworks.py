@@ -228,7 +228,7 @@ def test_a_frameworks_work_inside_our_capture_is_loud(torch):
                 work()
             assert caught[0].filename == __file__
         redirected = torch.cuda.stream(torch.cuda.ExternalStream(stream.handle))
-        with redirected, pytest.warns(rk.RtkernelsWarning, match="doesn't keep its memory"):
+        with redirected, warnings.catch_warnings(action="error"):
             x.add_(1)
         with warnings.catch_warnings(action="error"):
             tokens = rk.sample_tokens(x[1:].view(3, 100), out=torch.empty(3, dtype=torch.int32, device="cuda"))
