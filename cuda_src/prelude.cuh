@@ -49,6 +49,23 @@
 #define M_SQRT2 1.41421356237309504880
 #define M_SQRT1_2 0.70710678118654752440
 
+#define RAND_MAX 2147483647
+#define EXIT_SUCCESS 0
+#define EXIT_FAILURE 1
+
+#define PRId32 "d"
+#define PRIi32 "i"
+#define PRIu32 "u"
+#define PRIx32 "x"
+#define PRId64 "lld"
+#define PRIi64 "lli"
+#define PRIu64 "llu"
+#define PRIx64 "llx"
+
+#ifndef SIZE_MAX
+#define SIZE_MAX 18446744073709551615ul
+#endif
+
 #ifndef offsetof
 #define offsetof(type, member) size_t(__INTADDR__(&((type*)0)->member))
 #endif
@@ -63,11 +80,17 @@ typedef decltype(nullptr) nullptr_t;
 using ::acos, ::acosh, ::asin, ::asinh, ::atan, ::atan2, ::atanh, ::cbrt, ::ceil, ::copysign, ::cos, ::cosh, ::erf;
 using ::ceilf, ::cosf, ::erff, ::exp2f, ::expf, ::fabsf, ::floorf, ::fmaf, ::fmaxf, ::fminf, ::fmodf, ::log2f, ::logf;
 using ::erfc, ::exp, ::exp2, ::expm1, ::fabs, ::fdim, ::floor, ::fma, ::fmax, ::fmin, ::fmod, ::frexp, ::hypot;
+using ::erfcf, ::expm1f, ::frexpf, ::hypotf, ::ldexpf, ::log10f, ::log1pf, ::nearbyintf, ::rintf, ::sinhf, ::tanf;
 using ::ilogb, ::isfinite, ::isinf, ::isnan, ::ldexp, ::lgamma, ::llrint, ::llround, ::log, ::log10, ::log1p, ::log2;
+using ::int_fast8_t, ::int_fast16_t, ::int_fast32_t, ::int_fast64_t;
+using ::int_least8_t, ::int_least16_t, ::int_least32_t, ::int_least64_t;
 using ::logb, ::lrint, ::lround, ::modf, ::nearbyint, ::nextafter, ::pow, ::remainder, ::rint, ::round, ::scalbn;
-using ::powf, ::roundf, ::sinf, ::sqrtf, ::tanhf;
+using ::powf, ::roundf, ::sinf, ::sqrtf, ::tanhf, ::acosf, ::asinf, ::atan2f, ::atanf, ::cbrtf, ::copysignf, ::coshf;
 using ::printf, ::malloc, ::free, ::memcpy, ::memset, ::abs, ::labs, ::llabs;
 using ::signbit, ::sin, ::sinh, ::sqrt, ::tan, ::tanh, ::tgamma, ::trunc;
 using ::size_t, ::ptrdiff_t, ::int8_t, ::int16_t, ::int32_t, ::int64_t, ::intptr_t, ::intmax_t, ::uint8_t, ::uint16_t;
+using ::truncf, ::lrintf, ::lroundf;
 using ::uint32_t, ::uint64_t, ::uintptr_t, ::uintmax_t;
+using ::uint_fast8_t, ::uint_fast16_t, ::uint_fast32_t, ::uint_fast64_t;
+using ::uint_least8_t, ::uint_least16_t, ::uint_least32_t, ::uint_least64_t;
 }  // namespace std

@@ -30,8 +30,8 @@ HOSTED_OPTIONS = ("--device-as-default-execution-space",)
 _VERSIONED_FOLDERS = ("cooperative_groups/", "crt/", "cub/", "cuda/", "nv/", "thrust/")
 
 _FROM_CCCL = (
-    "algorithm array atomic bit complex concepts functional iterator limits numbers numeric optional span tuple "
-    "type_traits utility variant"
+    "algorithm array atomic bit complex concepts functional iterator limits memory numbers numeric optional ratio span "
+    "tuple type_traits utility variant"
 )
 _FORWARD = b"""
 #if __has_include(<cuda/std/NAME>)
@@ -41,7 +41,21 @@ _FORWARD = b"""
 #endif
 namespace std { using namespace ::cuda::std; }
 """
-_FROM_C = "assert float inttypes limits math stdbool stddef stdint stdio stdlib string"
+# The prelude puts the real functions of these names in std, where they hide CCCL's.
+_ON_COMPLEX = "abs acos acosh asin asinh atan atanh cos cosh exp log log10 pow sin sinh sqrt tan tanh"
+_FORWARD_FUNCTION = b"""
+namespace std {
+template <class T, class... More, class = typename T::value_type>
+auto NAME(const T& z, const More&... more) { return ::cuda::std::NAME(z, more...); }
+}
+"""
+# <cub/cub.cuh> includes CUB's host side too, which NVRTC can't compile. This is the rest.
+_CUB_FOR_KERNELS = {
+    "block": "adjacent_difference discontinuity exchange histogram load merge_sort radix_sort reduce scan store",
+    "warp": "exchange load merge_sort reduce scan store",
+    "thread": "load operators reduce store",
+}
+_FROM_C = "assert float inttypes limits math stdalign stdbool stddef stdint stdio stdlib string"
 CCCL_BEHIND_STANDARD = tuple(f"cuda/std/{name}" for name in ("climits", "cstdint", *_FROM_CCCL.split()))
 """What the prelude and the standard headers include."""
 
@@ -78,11 +92,18 @@ def hosted() -> tuple[tuple[Path, ...], dict[str, str]]:
 @functools.cache
 def standard() -> dict[str, bytes]:
     """The standard headers, by name. The prelude, which every hosted source gets, has what device code can use of C."""
-    texts = {"rtkernels/prelude.cuh": (settings.CUDA_SRC / "prelude.cuh").read_bytes(), "initializer_list": b""}
+    texts = {
+        "rtkernels/prelude.cuh": (settings.CUDA_SRC / "prelude.cuh").read_bytes(),
+        "initializer_list": b"",
+        "new": b"",
+    }
     for name in _FROM_C.split():
         texts[f"{name}.h"] = texts[f"c{name}"] = b""
     for name in _FROM_CCCL.split():
         texts[name] = _FORWARD.replace(b"NAME", name.encode())
+    texts["complex"] += b"".join(_FORWARD_FUNCTION.replace(b"NAME", name.encode()) for name in _ON_COMPLEX.split())
+    parts = [f"{scope}/{scope}_{name}" for scope, names in _CUB_FOR_KERNELS.items() for name in names.split()]
+    texts["cub/cub.cuh"] = "".join(f"#include <cub/{part}.cuh>\n" for part in parts).encode()
     return texts
 
 

@@ -35,8 +35,8 @@ _EXPLICIT_INSTANTIATION = re.compile(rb"\btemplate\s+(?!\s|<)")
 _HOST_CODE = re.compile(
     r"considered a host|host (functions|variables) are not allowed|kernel launch|function main|__host__ function"
     r'|identifier "(cu(da|blas|dnn)?[A-Z]\w+|exit|fopen|fprintf|stderr|stdout|FILE|s?rand)" is undefined'
-    r'|source file "([iof]+stream|sstream|string|vector|\w*map|\w*set|memory|chrono|thread|mutex|random|stdexcept'
-    r'|unistd\.h|time\.h|omp\.h|sys/.*|cublas.*|cudnn.*)"'
+    r'|source file "([iof]+stream|sstream|string|vector|\w*map|\w*set|chrono|thread|mutex|random|stdexcept'
+    r'|unistd\.h|time\.h|omp\.h|ctime|sys/.*|cublas.*|cudnn.*|(torch|ATen|c10|pybind11)/.*)"'
 )
 
 

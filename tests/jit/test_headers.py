@@ -21,6 +21,17 @@ pytestmark = pytest.mark.skipif(not headers.hosted()[0], reason="CCCL is not ins
         ("", "*out = FLT_MAX + INT_MAX + M_PI + offsetof(int2, y) + uint(1); constexpr float low = -INFINITY;"),
         ("cstdint", "static_assert(std::int32_t(INT32_MAX) + UINT64_C(1) == 1u << 31);"),
         ("assert.h stdio.h cmath cstdlib string.h", 'assert(out); std::printf("%f", std::exp(*out) + NAN);'),
+        ("cinttypes cstdio", 'std::uint_fast32_t n = RAND_MAX; printf("%" PRIu64, uint64_t(SIZE_MAX - n));'),
+        ("cmath new", "new (out) float(std::log1pf(*out) + std::rintf(*out) + std::truncf(*out));"),
+        (
+            "complex memory",
+            "std::complex<float> z(*std::addressof(*out), 1); *out = std::abs(std::pow(std::exp(z), 2.f) + sqrt(z));"
+            "*out += std::exp(*out) + std::abs(*out);",
+        ),
+        (
+            "cub/cub.cuh",
+            "float sum = cub::BlockReduce<float, 64>().Sum(*out); cub::BlockScan<float, 64>().InclusiveSum(sum, *out);",
+        ),
         ("stdint.h cuda.h", "static_assert(sizeof(CUtensorMap) == 128);"),
         ("cstdint cuda_pipeline.h cuda_runtime.h", "__pipeline_commit();"),
         ("mma.h", "using namespace nvcuda::wmma; fragment<accumulator, 16, 16, 16, float> f; fill_fragment(f, 0);"),
@@ -126,6 +137,7 @@ def test_without_cccl_plain_kernels_compile_and_others_say_what_is_missing(write
     "source",
     [
         "#include <iostream>",
+        "#include <torch/extension.h>",
         "#include <stdio.h>\n__global__ void k() {}\nint main() { k<<<1, 1>>>(); }",
         "#include <cuda_runtime.h>\nvoid get(void** p) { cudaMalloc(p, 4); }",
         "__host__ int f() { return 1; }",
