@@ -39,7 +39,7 @@ def _tree(budget: int, floor: float) -> Row:
         build = partial(rk.build_tree_from_pairs, rk.to_device(log_probs), rk.to_device(token_ids), budget)
         tree = build()
         check(np.array_equal(tree.tokens, expected.tokens) and np.array_equal(tree.mask, expected.mask), "the tree")
-        times.append(device_us(partial(build, out=tree), calls=50 if budget <= 64 else 5))
+        times.append(device_us(partial(build, out=tree)))
         depths.append(expected.depths.max())
     note = ", ".join(f"{us:.1f} at depth {depth}" for us, depth in zip(times, depths, strict=True))
     case = f"L {LEVELS}, K {WIDTH}, budget {budget}"

@@ -1,10 +1,15 @@
+import dataclasses
+import importlib
 import itertools
+import shutil
 
 import numpy as np
 import pytest
 
 import rtkernels as rk
+from rtkernels.dispatch.run import plan_for
 from rtkernels.reference.tree import Status
+from rtkernels.settings import CUDA_SRC
 from tests.support import DRAFTS, assert_same, late_copy, poisoned
 
 
@@ -80,6 +85,43 @@ def hard_drafts(levels, width):
 @pytest.mark.parametrize(("budget", "levels", "width"), [(64, 15, 16), (100, 64, 3), (150, 5, 64), (2048, 4, 9)])
 def test_masses_of_ties_and_extreme_values(cuda, budget, levels, width):
     check_against_reference(hard_drafts(levels, width), budget)
+
+
+@pytest.fixture
+def without_fallback(cuda, tmp_path, monkeypatch):
+    """Swaps in kernels that return the bare root where the real ones would turn to the merge search."""
+    for folder in ("common", "tree"):
+        shutil.copytree(CUDA_SRC / folder, tmp_path / folder)
+    source = tmp_path / "tree/build_tree_from_pairs.cuh"
+    source.write_text(source.read_text().replace("shared.fallback.run(draft, budget, shared.links, write)", "1"))
+    module = importlib.import_module("rtkernels.ops.tree.build_tree_from_pairs")
+    variants = {nodes: dataclasses.replace(one, file=str(source)) for nodes, one in module._BY_NODES.items()}
+    monkeypatch.setattr(module, "_BY_NODES", variants)
+    monkeypatch.setattr(module.OPERATION, "variants", tuple(variants.values()))
+    plan_for.cache_clear()
+    yield
+    plan_for.cache_clear()
+
+
+@pytest.mark.parametrize(("budget", "width"), [(16, 16), (64, 16), (64, 64), (256, 16), (1024, 16), (2048, 16)])
+def test_ordinary_drafts_need_no_fallback(without_fallback, budget, width):
+    """The wide drafts and the large budgets fill the pool, some of them several times."""
+    rng = np.random.default_rng(budget)
+    drafts = [random_pairs(rng, 15, width, spread) for spread in (1, 3, 10, 40)]
+    check_against_reference([*drafts, random_pairs(rng, 15, width, 6, grid=1 / 8)], budget)
+
+
+@pytest.mark.parametrize(("budget", "levels", "width"), [(64, 15, 16), (2048, 4, 9)])
+def test_masses_of_ties_reach_the_fallback(without_fallback, budget, levels, width):
+    log_probs = np.stack(list(hard_drafts(levels, width))[:2]).astype(np.float32)
+    tree = rk.build_tree_from_pairs(log_probs, ids_for(log_probs), budget, device="cuda")
+    assert tree.sizes.tolist() == [1, 1]
+
+
+@pytest.mark.parametrize("budget", [40, 300, 513])
+def test_costs_around_the_ends_of_the_histogram(cuda, budget):
+    ordinary = random_pairs(np.random.default_rng(budget), 10, 12)
+    check_against_reference((ordinary * 2.0**power for power in (-20, -9, -8, -7, 6, 7, 8, 9, 20)), budget)
 
 
 def test_strided_arrays_are_read_in_place(cuda):

@@ -1,27 +1,16 @@
-// The best paths through a draft whose scores depend on the previous candidate.
+// The search through a draft of pairs that takes any scores, for when pair_histogram_search.cuh gives up.
 //
 // Best-first search takes a dependent step for every node. This takes one for every position: it offers all children of
 // the deepest nodes at once, and keeps the best of the tree and the offers. A path never comes before its parent, so
 // the tree is the same. Nothing needs the rows sorted, and no tie is a special case.
 //
-// Sorting is done by counting what comes before each node, which is the quickest way for small trees, and quadratic in
-// the budget. Atomics hand out slots, but the order is total, so the result doesn't depend on timing.
+// Sorting is done by counting what comes before each node, which is quadratic in the budget.
+// Atomics hand out slots, but the order is total, so the result doesn't depend on timing.
 #pragma once
 
-#include "draft.cuh"
+#include "pair_draft.cuh"
 
 namespace rtkernels::tree {
-
-// One request's [levels, width, width] scores. Threads share them out as if `width` were 2 ^ width_bits.
-struct PairDraft {
-  const Array<const float>& log_probs;
-  int request, levels, width, width_bits;
-
-  __device__ float at(int level, int previous, int candidate) const {
-    return log_probs.at(request, level, previous)[candidate];
-  }
-  __device__ int low_index(int flat) const { return flat & ((1 << width_bits) - 1); }
-};
 
 // A path. Paths of equal cost go in lexicographic order of their candidates, which `key` stands for: from the top, it
 // holds a label, a bit for "new", the last candidate and the depth. A label is a node's place in that order. A new node
@@ -61,26 +50,20 @@ struct alignas(kAlignment) PairNode {
 };
 
 template <int kThreads, int kNodes>
-struct PairSearch {
+struct PairMergeSearch {
   using Node = PairNode<kNodes <= 513 ? 16 : 4>;  // one load a node, where there is room for the padding
   static constexpr int kTeam = 4;                 // lanes that share the counting for one node
 
   // One buffer has the tree so far, in order, and then the offers, in any order. Each sort moves it to the other.
   // for_share reads a little past the end.
   Node buffers[2][kNodes + kThreads + 4 * kTeam];
-  union {
-    Node frontier[kNodes];  // the deepest nodes
-    u32 mask_tile[sizeof(Node) * kNodes / sizeof(u32)];
-  };
-  Links<kNodes> links;
-  int offered, listed;  // offers and frontier nodes so far. They only grow, which saves clearing them.
+  Node frontier[kNodes];  // the deepest nodes
+  int offered, listed;    // offers and frontier nodes so far. They only grow, which saves clearing them.
 
-  __device__ void clear(int nodes) {
-    links.template clear<kThreads>(nodes);
+  // Returns the tree's size. On return the parents are visible to all threads, and the other links are after a barrier.
+  __device__ int run(const PairDraft& draft, int budget, Links<kNodes>& links, const NodeWriter& write) {
     if (threadIdx.x == 0) buffers[0][0] = frontier[0] = Node::root(), offered = listed = 0;
-  }
-
-  __device__ void run(const PairDraft& draft, int budget, const NodeWriter& write) {
+    __syncthreads();
     int size = 1, parents = 1, side = 0, offered_before = 0, listed_before = 0;
 #pragma unroll 1
     for (int level = 0; level < draft.levels; ++level) {
@@ -113,12 +96,10 @@ struct PairSearch {
     const Node* nodes = buffers[side];
     block_for_from_last<kThreads>(size,
                                   [&](int i) { write(i, nodes[i].depth(), nodes[i].candidate(), nodes[i].cost()); });
-    find_parents(nodes, size);
+    find_parents(nodes, size, links);
     __syncthreads();
-    find_elder_siblings(size);
-    write.writer.small_mask<kThreads>(links, size);
-    __syncthreads();
-    write.writer.finish<kThreads>(links, size, mask_tile);
+    find_elder_siblings(size, links);
+    return size;
   }
 
  private:
@@ -184,7 +165,7 @@ struct PairSearch {
   }
 
   // In lexicographic order, a node's parent is the last node before it that is less deep.
-  __device__ void find_parents(const Node* nodes, int size) {
+  __device__ static void find_parents(const Node* nodes, int size, Links<kNodes>& links) {
     for_teams(size, [&](int i, int part, bool leads) {
       const Node node = nodes[i];
       int last = 0;  // its label, then its index
@@ -198,7 +179,7 @@ struct PairSearch {
     });
   }
 
-  __device__ void find_elder_siblings(int size) {
+  __device__ static void find_elder_siblings(int size, Links<kNodes>& links) {
     for_teams(size, [&](int i, int part, bool leads) {
       const int parent = links.parent[i];
       int elder = 0;
