@@ -19,14 +19,14 @@
 
 namespace rtkernels::tree {
 
-template <int kThreads, int kNodes, int kPool, int kEach, int kFew, int kSharedBytes>
+template <int kThreads, int kNodes, int kPool, int kEach, int kSharedBytes>
 __global__ void __launch_bounds__(kThreads, 1)
     build_tree_from_pairs(const __grid_constant__ Array<const float> log_probs,
                           const __grid_constant__ Indices token_ids, Indices root_tokens, Indices budgets,
                           const __grid_constant__ Tree tree, int levels, int width, int max_budget) {
   struct Shared {
     union {
-      PairHistogramSearch<kThreads, kNodes, kPool, kEach, kFew> usual;
+      PairHistogramSearch<kThreads, kNodes, kPool, kEach> usual;
       PairMergeSearch<kThreads, kNodes> fallback;
       u32 mask_tile[sizeof(PairMergeSearch<kThreads, kNodes>) / sizeof(u32)];
     };

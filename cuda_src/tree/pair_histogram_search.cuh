@@ -30,9 +30,12 @@ struct BinCutoff {
   __device__ bool admits(double cost) const { return __double2hiint(cost) < high_word; }
 };
 
-// A thread tries kEach candidates at once. The cutoff is lowered after a position that lists more than kFew paths.
-template <int kThreads, int kNodes, int kPool, int kEach, int kFew>
+// A thread tries kEach candidates at once.
+template <int kThreads, int kNodes, int kPool, int kEach>
 struct PairHistogramSearch {
+  static_assert(kEach == 1 || kEach == 2 || kEach == 4, "expand() takes kEach / 2 for its logarithm");
+  static constexpr int kFew = 64;  // the cutoff is lowered after a position that lists more paths than this
+
   // The sort is quadratic within a bin, so it takes only so many paths beyond the budget.
   __device__ static constexpr int most_sorted(int budget) { return budget + budget / 2 + 96; }
   static_assert(most_sorted(kNodes) <= kPool && kPool <= 8192, "the pool must hold them, and Step must address it");

@@ -31,11 +31,11 @@ _THREADS = 512
 _BY_NODES = {
     nodes: Variant(
         "tree/build_tree_from_pairs.cuh",
-        f"build_tree_from_pairs<{_THREADS}, {nodes}, {pool}, 4, 64, {kib << 10}>",
+        f"build_tree_from_pairs<{_THREADS}, {nodes}, {pool}, {each}, {kib << 10}>",
         _THREADS,
         kib << 10,
     )
-    for nodes, pool, kib in ((513, 2304, 44), (2049, 4864, 98))
+    for nodes, pool, each, kib in ((513, 2304, 2, 44), (2049, 4864, 4, 98))
 }
 
 
