@@ -18,7 +18,7 @@ struct GqaRows {
   u32 weights[kValueSteps][4];
   float sum[C::kWidth / 2] = {};
   OnlineSoftmax<typename C::Math> softmax;
-  RowPair fp8_scales;
+  u32 fp8_units = 0;  // of this lane's two rows. They are powers of two, so they fit one register as bf16.
 
   // This lane's row of the row tile.
   __device__ static int row(int half) { return unhoisted(16 * warp_id() + fragment_row(half)); }
@@ -27,7 +27,8 @@ struct GqaRows {
   __device__ void prepare_queries(const Problem<C>& problem, Tile<C, C::kRows>& tile) {
     if constexpr (C::kFp8) {
       const typename C::T type = {};
-      fp8_scales = problem.transform.scales({{tile.query_to_fp16(type, row(0)), tile.query_to_fp16(type, row(1))}});
+      const float upper = tile.query_to_fp16(type, row(0)), lower = tile.query_to_fp16(type, row(1));
+      fp8_units = bf16::pack(upper, lower);
       __syncwarp();
     }
   }
@@ -45,21 +46,24 @@ struct GqaRows {
 
   // Gives the weights of the first `steps` products with the values. `sum` must hold all earlier tiles.
   __device__ void weigh(const Problem<C>& problem, int steps = kValueSteps) {
-    rescale_rows(sum, softmax.raise_peaks(scores, to_logits(problem)));
-    softmax.weigh(scores, to_logits(problem), weights, 0, steps);
+    const RowPair gain = softmax.raise_peaks(scores, to_logits(problem), [&](RowPair by) { rescale_rows(sum, by); });
+    softmax.weigh(scores, gain, weights, 0, steps);
   }
 
   __device__ void weigh_rest(const Problem<C>& problem, int done) {
-    softmax.weigh(scores, to_logits(problem), weights, done);
+    softmax.weigh(scores, softmax.gains(to_logits(problem)), weights, done);
   }
 
-  __device__ void store(const Problem<C>& problem, int half, const RowEnd& row) const {
-    problem.out.store_rows(row.target, row.whole, 0, sum, half, problem.finish_row(row, softmax, half));
+  __device__ void store(const Problem<C>& problem, int half, const RowEnd& row, bool whole) const {
+    problem.out.store_rows(row.target, whole, 0, sum, half,
+                           problem.finish_row(row, whole, softmax, to_logits(problem), half));
   }
 
  private:
   __device__ RowPair scales(const Problem<C>& problem) const {
-    return C::kFp8 ? fp8_scales : RowPair{{problem.transform.scale, problem.transform.scale}};
+    if constexpr (!C::kFp8) return {{problem.transform.scale, problem.transform.scale}};
+    const u32 units = unhoisted(fp8_units);
+    return problem.transform.scales({{bf16::low(units), bf16::high(units)}});
   }
 
   __device__ RowPair to_logits(const Problem<C>& problem) const { return problem.transform.to_logits(scales(problem)); }

@@ -25,9 +25,7 @@ struct PortableGqa {
   using Queries = typename Rows::Queries;
 
   static constexpr int kWarps = C::kThreads / kWarp, kStages = C::kStages;
-  // A warp's share of a tile's copy. If that is more than an even share, the last warps copy nothing.
-  static constexpr int kWarpTokens =
-      C::kTileTokens / kWarps < kRowsAtOnce<Cache> ? kRowsAtOnce<Cache> : C::kTileTokens / kWarps;
+  static constexpr int kWarpTokens = C::kTileTokens / kWarps;  // a warp copies these of each tile
   // Of the products with the values, only so many get their weights beforehand. The other weights overlap them.
   static constexpr int kEarlySteps = 2;
   static_assert(16 * kWarps == C::kRows && sizeof(Tile<C, C::kRows>) == (kStages - 2) * sizeof(Head));
@@ -46,7 +44,7 @@ struct PortableGqa {
       const int first_tile = TileRange<C>(segment).first;
       int page = problem.page_of(segment, token(first_tile)), slot = kStages - 3;
       const auto copy = [&](int to, const Array<const Cache>& from, int tile) {
-        if (copies() && tile < TileRange<C>(segment).end) {
+        if (tile < TileRange<C>(segment).end) {
           problem.template copy_tokens<kWarpTokens>(tiles[to], from, segment.kv_head, token(tile), page);
         }
         end_copy_group();
@@ -56,9 +54,7 @@ struct PortableGqa {
         const int previous = slot;
         slot = slot == kStages - 1 ? 0 : slot + 1;
         wait_for_copy_groups<1>();
-        if constexpr (C::kFp8) {
-          if (copies()) tiles[slot].template widen_rows<kWarpTokens, 1>(warp_id() * kWarpTokens);
-        }
+        if constexpr (C::kFp8) tiles[slot].template widen_rows<kWarpTokens, 1>(token(0) & -kWarpTokens);
         __syncthreads();
         copy(kStages == 3 ? previous : (slot + 2) % kStages, from, tile + 1);
         return tiles[slot];
@@ -86,8 +82,10 @@ struct PortableGqa {
         const Head& keys = take(problem.keys, tile);
         if (live) {
           score(queries, keys, rows);
-          rows.cap(problem);
-          if (!covers_tile<C>(segment.unmasked, tile)) hide_unseen(problem, tile, rows);
+          if (const bool masked = !covers_tile<C>(segment.unmasked, tile); masked || problem.transform.caps()) {
+            rows.cap(problem);
+            if (masked) hide_unseen(problem, tile, rows);
+          }
           rows.weigh(problem, kEarlySteps);
         }
         const Head& values = take(problem.values, tile);
@@ -99,14 +97,11 @@ struct PortableGqa {
       }
     }
 #pragma unroll
-    for (int half = 0; half < 2; ++half) rows.store(problem, half, problem.row_end(segment, Rows::row(half)));
+    for (int half = 0; half < 2; ++half)
+      rows.store(problem, half, problem.row_end(segment, Rows::row(half)), segment.whole());
   }
 
  private:
-  __device__ static bool copies() {
-    return kWarps * kWarpTokens == C::kTileTokens || warp_id() * kWarpTokens < C::kTileTokens;
-  }
-
   // The one whose page this lane looks up.
   __device__ static int token(int tile) {
     const u32 thread = unhoisted(threadIdx.x);
@@ -173,8 +168,7 @@ __global__ void __launch_bounds__(C::kThreads, 1) gqa_portable(const __grid_cons
   auto& block = shared_memory<PortableGqa<C>, C::kSharedBytes>();
   pdl_wait();
   pdl_trigger();
-  problem.prefetch_likely_request();
-  block.walk.start(problem.batch, problem.plan, problem.out.split_points.data);
+  block.walk.start(problem.batch, problem.plan, problem.out.record);
   while (block.walk.advance(problem.batch)) block.attend(problem);
 }
 

@@ -18,16 +18,22 @@ namespace rtkernels::attention {
 
 // A unit's pieces: the one that opens it, in split `first - 1`, then one in each split from `first` to `end - 1`.
 struct Pieces {
+  static constexpr int kLoads = 5;  // enough for one round on today's GPUs
+
   int first, end;
 
   // The points ascend, so a warp finds the unit's by counting those before it and those not after it.
   __device__ Pieces(const SplitPoint* points, int count, int unit) {
     int before = 0, through = 0;
-#pragma unroll 5
-    for (int i = lane_id(); i < count; i += kWarp) {
-      const SplitPoint point = points[i];
-      before += point.unit < unit + (point.step == 0);
-      through += point.unit <= unit;
+#pragma unroll 1
+    for (int start = 0; start < count; start += kLoads * kWarp) {
+#pragma unroll
+      for (int i = 0; i < kLoads; ++i) {
+        const int index = start + i * kWarp + lane_id();
+        const SplitPoint point = index < count ? points[index] : SplitPoint{0x7fffffff, 0};
+        before += point.unit < unit + (point.step == 0);
+        through += point.unit <= unit;
+      }
     }
     first = __reduce_add_sync(kAllLanes, before);
     end = __reduce_add_sync(kAllLanes, through);
@@ -38,21 +44,26 @@ struct Pieces {
   }
 };
 
-// A *lane group* of kLanes lanes merges spans of rows, 8 columns to a lane. Each lane has kLoads loads in flight.
-template <int kWidth>
+// A *lane group* of kLanes lanes merges spans of rows, 8 columns to a lane.
+template <class Tiling, int kWidth, int kThreadsPerPoint>
 struct MergeShape {
   static constexpr int kSpans = ceil_div(kWidth, kSpan), kColumns = kWidth / kSpans;
-  static constexpr int kLanes = kColumns / 8, kLaneGroups = kWarp / kLanes, kLoads = kLanes < 16 ? kLanes : 16;
+  static constexpr int kLanes = kColumns / 8, kLaneGroups = kWarp / kLanes;
+  // A lane's loads: enough that one point's threads cover a row tile in two pieces, and as many as it has registers
+  // for.
+  static constexpr int kLeastLoads = 2 * Tiling::kRows * kSpans * kLanes / kThreadsPerPoint;
+  static constexpr int kMostLoads = kLanes < 16 ? kLanes : 16;
+  static_assert(2 <= kLeastLoads && kLeastLoads <= kMostLoads);
 };
 
 // A lane group merges kLoads / kPieces spans that are `stride` apart. Its load i is piece i % kPieces of the span
-// i / kPieces of those. With a single span there may be more than kPieces pieces, which then take several rounds.
+// i / kPieces of those. More than kMostLoads pieces take several rounds.
 // `first` is the first span of the warp's first lane group.
-template <int kPieces, int kWidth, class Tiling, class T>
-__device__ void merge_spans(const Batch<Tiling>& batch, const Outputs<Tiling, T>& out, const RowTile<Tiling>& rows,
+template <int kPieces, class Shape, class Tiling, class T>
+__device__ void merge_spans(const Batch<Tiling>& batch, const Outputs<Tiling, T>& out, const RowTilePlace<Tiling>& rows,
                             Pieces pieces, int first, int stride) {
-  using Shape = MergeShape<kWidth>;
-  constexpr int kSpans = Shape::kSpans, kLanes = Shape::kLanes, kLoads = Shape::kLoads;
+  constexpr int kSpans = Shape::kSpans, kLanes = Shape::kLanes,
+                kLoads = kPieces < Shape::kLeastLoads ? Shape::kLeastLoads : kPieces;
   const int stored_spans = kSpans * rows.rows(batch), member = lane_id() % kLanes;
   if (first >= stored_spans) return;
   if constexpr (Shape::kLaneGroups > 1) first += lane_id() / kLanes;
@@ -94,7 +105,7 @@ __device__ void merge_spans(const Batch<Tiling>& batch, const Outputs<Tiling, T>
     weight *= largest;  // the columns are stored as fractions of it
 
     // 3. In the last round, the first of those lanes stores the row's log-sum-exp.
-    const bool last = kPieces < kLoads || split + kPieces >= pieces.end;
+    const bool last = kPieces < Shape::kMostLoads || split + kPieces >= pieces.end;
     if (last && to.totals && member == mine && mine % kPieces == 0 && my_span % kSpans == 0) *to.totals = merged.log();
     const float inverse = merged.sum != 0 ? __fdividef(1.0f, merged.sum) : 0.0f;
     const u64 my_row = u64(to.values ? static_cast<T*>(to.values) + my_span % kSpans * kSpan : nullptr);
@@ -106,7 +117,7 @@ __device__ void merge_spans(const Batch<Tiling>& batch, const Outputs<Tiling, T>
       const u32 pairs[4] = {loaded[i].x, loaded[i].y, loaded[i].z, loaded[i].w};
 #pragma unroll
       for (int j = 0; j < 8; ++j) {
-        if (i % kPieces == 0) sum[j] = kPieces < kLoads ? 0.0f : sum[j] * rescale;
+        if (i % kPieces == 0) sum[j] = kPieces < Shape::kMostLoads ? 0.0f : sum[j] * rescale;
         sum[j] = fmaf(its_weight, j % 2 ? fp16::high(pairs[j / 2]) : fp16::low(pairs[j / 2]), sum[j]);
       }
       if (i % kPieces < kPieces - 1 || !last) continue;
@@ -127,32 +138,29 @@ __device__ void merge_spans(const Batch<Tiling>& batch, const Outputs<Tiling, T>
 template <class Tiling, class T, int kWidth, int kThreads, int kBlocksPerPoint>
 __global__ void __launch_bounds__(kThreads, kBlocksPerPoint)
     merge_splits(const __grid_constant__ Batch<Tiling> batch, const __grid_constant__ Outputs<Tiling, T> out) {
-  using Shape = MergeShape<kWidth>;
-  static_assert(kBlocksPerPoint * kThreads / Shape::kLanes * (Shape::kLoads / 2) >= Tiling::kRows * Shape::kSpans,
-                "the lane groups of one point must cover a row tile in two pieces");
+  using Shape = MergeShape<Tiling, kWidth, kThreads * kBlocksPerPoint>;
   pdl_wait();
   pdl_trigger();
 
   // Find the unit that this block's point splits, and all its pieces.
   const int split = blockIdx.y + 1;
-  const SplitPoint point = out.split_points.data[split];
-  batch.prefetch_lengths(batch.likely_request(split));
-  const Pieces pieces(out.split_points.data, batch.splits + 1, point.unit);
+  const SplitPoint point = out.record.points.data[split];
+  const RowTilePlace<Tiling> rows = out.record.row_tile(split);
+  const Pieces pieces(out.record.points.data, batch.splits + 1, point.unit);
   if (point.step == 0) return;
-  const RowTile<Tiling> rows(batch, point.unit);
 
   // Deal the row tile's spans out to the warps of all the unit's blocks. The more pieces, the fewer spans for each.
   const int points = pieces.end - pieces.first, blocks = points * kBlocksPerPoint;
   const int warp = warp_id() * blocks + (split - pieces.first) * kBlocksPerPoint + blockIdx.z;
   const int first = warp * Shape::kLaneGroups, stride = blocks * (kThreads / kWarp) * Shape::kLaneGroups;
   if (points < 2) {
-    merge_spans<2, kWidth>(batch, out, rows, pieces, first, stride);
+    merge_spans<2, Shape>(batch, out, rows, pieces, first, stride);
   } else if (points < 4) {
-    merge_spans<4, kWidth>(batch, out, rows, pieces, first, stride);
+    merge_spans<4, Shape>(batch, out, rows, pieces, first, stride);
   } else if (points < 8) {
-    merge_spans<8, kWidth>(batch, out, rows, pieces, first, stride);
+    merge_spans<8, Shape>(batch, out, rows, pieces, first, stride);
   } else {
-    merge_spans<Shape::kLoads, kWidth>(batch, out, rows, pieces, first, stride);
+    merge_spans<Shape::kMostLoads, Shape>(batch, out, rows, pieces, first, stride);
   }
 }
 

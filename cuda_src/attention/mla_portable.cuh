@@ -20,7 +20,6 @@ namespace rtkernels::attention {
 template <class C>
 struct PortableMla {
   using Tiling = typename C::Tiling;
-  using Cache = typename C::Cache;
   using Math = typename C::Math;
   using Latents = Tile<C, C::kTileTokens>;
   using Scores = float[C::kTileTokens / 2];
@@ -42,23 +41,19 @@ struct PortableMla {
     float sum[kSpan / 2] = {};
     OnlineSoftmax<Math> softmax;
     if (!segment.empty()) {
-      // An fp8 row takes half as many lanes, so only the first four warps copy.
-      const bool copies = !C::kFp8 || pair() < 2;
-      const auto token = [](int tile) { return tile * C::kTileTokens + int(threadIdx.x / kRowLanes<Cache>); };
+      const auto token = [](int tile) { return tile * C::kTileTokens + int(threadIdx.x / 8); };
       const int first_tile = TileRange<C>(segment).first;
       int page = problem.page_of(segment, token(first_tile));
       u32 queries[16][4];
       load_queries(problem, queries);
-      if (copies) problem.copy_token(tiles[first_tile % 2], token(first_tile), page);
+      problem.copy_token(tiles[first_tile % 2], token(first_tile), page);
       page = problem.page_of(segment, token(first_tile + 1));
 
 #pragma unroll 1
       for (int tile = first_tile; tile < TileRange<C>(segment).end; ++tile) {
         // 1. Wait for the tile, and look up its mask. A pair's barrier in score() comes before that is read.
         wait_for_copies();
-        if constexpr (C::kFp8) {
-          if (copies) tiles[tile & 1].template widen_rows<8, 3>(8 * warp_id());
-        }
+        if constexpr (C::kFp8) tiles[tile & 1].template widen_rows<4, 3>(4 * warp_id());
         __syncthreads();
         // Each scheduler has two warps. One starts its copies before the scores and one after, so they overlap.
         const auto copy_next = [&] {
@@ -73,15 +68,14 @@ struct PortableMla {
         // 2. Scores, weights, and their products with the values.
         Scores scores = {};
         score(tiles[tile & 1], queries, scores);
-        if (!C::kFp8 && pair() >= 2) copy_next();
+        if (pair() >= 2) copy_next();
         if (masked) {
 #pragma unroll
           for (int half = 0; half < 2; ++half) hide_scores(scores, half, visible[row(half)]);
         }
         u32 weights[2][4];
-        const RowPair scale = scales(problem), rescale = softmax.raise_peaks(scores, scale);
-        softmax.weigh(scores, scale, weights);
-        rescale_rows(sum, rescale);
+        const RowPair gain = softmax.raise_peaks(scores, scales(problem), [&](RowPair by) { rescale_rows(sum, by); });
+        softmax.weigh(scores, gain, weights);
         page = problem.page_of(segment, token(tile + 2));
         add_values(tiles[tile & 1], weights, sum);
       }
@@ -89,8 +83,8 @@ struct PortableMla {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const RowEnd end = problem.row_end(segment, row(half));
-      problem.out.store_rows(end.target, end.whole, span(), sum, half,
-                             problem.finish_row(end, softmax, half, span() == 0));
+      problem.out.store_rows(end.target, segment.whole(), span(), sum, half,
+                             problem.finish_row(end, segment.whole(), softmax, scales(problem), half, span() == 0));
     }
   }
 
@@ -185,8 +179,7 @@ __global__ void __launch_bounds__(C::kThreads, 1) mla_portable(const __grid_cons
   auto& block = shared_memory<PortableMla<C>, C::kSharedBytes>();
   pdl_wait();
   pdl_trigger();
-  problem.prefetch_likely_request();
-  block.walk.start(problem.batch, problem.plan, problem.out.split_points.data);
+  block.walk.start(problem.batch, problem.plan, problem.out.record);
   while (block.walk.advance(problem.batch)) block.attend(problem);
 }
 

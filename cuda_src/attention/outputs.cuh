@@ -39,21 +39,21 @@ struct RowTarget {
 
 template <class Tiling, class T>
 struct Outputs {
-  Array<T> o;                      // [B, nodes, heads, columns]
-  Array<float> lse;                // [B, nodes, heads], or null
-  Array<SplitPoint> split_points;  // [splits + 1]
-  Array<fp16> fractions;           // [slots, rows, width]; each 32 columns lie as four lanes held them
-  Array<float> partial_rows;       // [slots, rows] of PartialRow
+  Array<T> o;                 // [B, nodes, heads, columns]
+  Array<float> lse;           // [B, nodes, heads], or null
+  Array<fp16> fractions;      // [slots, rows, width]; each 32 columns lie as four lanes held them
+  Array<float> partial_rows;  // [slots, rows] of PartialRow
+  ScheduleRecord<Tiling> record;
   int columns;
 
-  __device__ RowTarget final_target(const Batch<Tiling>& batch, const RowTile<Tiling>& rows, int row) const {
+  __device__ RowTarget final_target(const Batch<Tiling>& batch, const RowTilePlace<Tiling>& rows, int row) const {
     const u32 request = rows.request, node = rows.node(batch, row), head = rows.head(batch, row);
     if (node >= batch.nodes) return {};
     return {o.at(request, node, head), lse.data ? lse.at(request, node) + head : nullptr};
   }
 
   __device__ RowTarget target(const Batch<Tiling>& batch, const Segment<Tiling>& segment, int row) const {
-    if (segment.piece == kWhole) return final_target(batch, segment, row);
+    if (segment.whole()) return final_target(batch, segment, row);
     if (row >= segment.rows(batch)) return {};
     const u32 slot = partial_slot(unhoisted(blockIdx.y) * gridDim.x + unhoisted(blockIdx.x), segment.piece);
     return {fractions.at(slot, u32(row)), partial_rows.at(slot, u32(row))};
@@ -61,12 +61,11 @@ struct Outputs {
 
   // For the row of this lane and its three neighbours.
   __device__ static void store_denominator(RowTarget to, bool whole, Denominator denominator) {
-    if (lane_id() % 4 != 0 || !to.totals) return;
-    if (whole) {
-      *pinned(to.totals) = denominator.log();
-    } else {
-      reinterpret_cast<PartialRow*>(pinned(to.totals))->denominator = denominator;
-    }
+    const bool stores = lane_id() % 4 == 0 && to.totals;
+    float* totals = pinned(to.totals);
+    const float lse = denominator.log();
+    if (stores & whole) *totals = lse;
+    if (stores & !whole) reinterpret_cast<PartialRow*>(totals)->denominator = denominator;
   }
 
   // One half of a warp's accumulator, times `inverse`. An `inverse` of 0 gives exact zeros.
@@ -75,23 +74,24 @@ struct Outputs {
                              float inverse) const {
     if (!__any_sync(kAllLanes, to.values != nullptr)) return;
     const float* mine = sum + 2 * half;
-    const auto my_pieces = [&] { return pinned(static_cast<uint4*>(to.values) + span * kSpan / 8 + lane_id() % 4); };
+    uint4* pieces = pinned(static_cast<uint4*>(to.values) + span * kSpan / 8 + lane_id() % 4);
     if (!whole) {
       float largest[2] = {1e-30f, 1e-30f};
 #pragma unroll
       for (int i = 0; i < kCount; i += 4)
         largest[0] = fmaxf(largest[0], fabsf(mine[i])), largest[1] = fmaxf(largest[1], fabsf(mine[i + 1]));
       const float top = row_max(fmaxf(largest[0], largest[1])), scale = __fdividef(1.0f, top);
-      if (!to.values) return;
-      if (lane_id() % 4 == 0) reinterpret_cast<PartialRow*>(pinned(to.totals))->largest[span] = top * inverse;
+      PartialRow* partial = pinned(reinterpret_cast<PartialRow*>(to.totals));
+      if (to.values && lane_id() % 4 == 0) partial->largest[span] = top * inverse;
       const auto pair = [&](int i) { return fp16::pack(mine[i] * scale, mine[i + 1] * scale); };
-      uint4* pieces = my_pieces();
 #pragma unroll
-      for (int i = 0; i < kCount; i += 16) pieces[i / 4] = {pair(i), pair(i + 4), pair(i + 8), pair(i + 12)};
+      for (int i = 0; i < kCount; i += 16) {
+        const uint4 piece = {pair(i), pair(i + 4), pair(i + 8), pair(i + 12)};
+        if (to.values) pieces[i / 4] = piece;
+      }
       return;
     }
     const auto pair = [&](int i) { return inverse == 0 ? 0 : T::pack(mine[i] * inverse, mine[i + 1] * inverse); };
-    uint4* pieces = my_pieces();
 #pragma unroll
     for (int i = 0; i < kCount; i += 16) {
       u32 pairs[4] = {pair(i), pair(i + 4), pair(i + 8), pair(i + 12)};

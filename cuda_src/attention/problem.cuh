@@ -10,7 +10,7 @@ namespace rtkernels::attention {
 struct alignas(8) RowEnd {
   RowTarget target;
   float sink;  // a logit, or -inf
-  bool live, whole;
+  bool live;
 };
 
 template <class C>
@@ -34,14 +34,6 @@ struct Problem {
   __device__ int columns() const { return C::kWidth == 128 && out.columns == 96 ? 96 : C::kWidth; }
 
   __device__ bool pages_suit_tma() const { return C::kLeastTmaPage > 0 && 1 << page_shift >= C::kLeastTmaPage; }
-
-  // While the first two warps load the block's split, the next two prefetch what it will probably lead to.
-  __device__ void prefetch_likely_request() const {
-    if (warp_id() / 2 != 1) return;
-    const int request = batch.likely_request(blockIdx.y), entry = 32 * lane_id();
-    if (warp_id() == 2) batch.prefetch_lengths(request);
-    if (warp_id() == 3 && entry < batch.capacity >> page_shift) block_table.prefetch(request, 0, entry);
-  }
 
   // That of the row tile's row `row`, or if that isn't in use, any query.
   __device__ const typename C::T* query(const RowTile<Tiling>& rows, int row) const {
@@ -76,7 +68,7 @@ struct Problem {
 
   __device__ int offset_in_page(int token) const { return token & ((1 << page_shift) - 1); }
 
-  // Each kRowLanes neighbouring lanes name one token of MLA's cache and its page, and start its copy.
+  // Each eight neighbouring lanes name one token of MLA's cache and its page, and start its copy.
   template <class... Policy>
   __device__ void copy_token(Tile<C, C::kTileTokens>& tile, int token, int page, Policy... policy) const {
     const bool present = u32(page) < pages;
@@ -92,21 +84,22 @@ struct Problem {
     tile.template copy_rows<kCount>(token & -kCount, mine, present, columns(), policy...);
   }
 
-  // A sink counts once however a unit is split: in its first segment.
+  // Every row of a segment comes here, so the first records the row tile for the merge. A sink counts once however a
+  // unit is split: in its first segment.
   __device__ RowEnd row_end(const Segment<Tiling>& segment, int row) const {
-    const bool live = row < segment.live_rows,
-               sinks_here = Tiling::kGrouped && sinks.data && segment.piece != kContinued;
+    if (row == 0 && segment.piece == kContinued) out.record.row_tile(unhoisted(blockIdx.y)) = segment;
+    const bool live = row < segment.live_rows;
+    const bool sinks_here = Tiling::kGrouped && sinks.data && segment.piece != kContinued;
     const float sink = live && sinks_here ? *sinks.at(segment.head(batch, row)) * kLog2E : -infinity();
-    return {out.target(batch, segment, row), sink, live, segment.piece == kWhole};
+    return {out.target(batch, segment, row), sink, live};
   }
 
-  // Ends a row's softmax, and stores its denominator if `stores`. Returns what its weighted values are to be multiplied
-  // by.
-  __device__ float finish_row(const RowEnd& row, const OnlineSoftmax<typename C::Math>& softmax, int half,
-                              bool stores = true) const {
-    RowTotal total = softmax.template total<typename C::T>(half, row.live);
-    total.add_sink(row.sink);
-    if (stores) out.store_denominator(row.target, row.whole, total.denominator);
+  // Ends a row's softmax, and stores its denominator if `stores`. Returns the factor for its weighted values.
+  __device__ float finish_row(const RowEnd& row, bool whole, const OnlineSoftmax<typename C::Math>& softmax,
+                              RowPair scale, int half, bool stores = true) const {
+    RowTotal total = softmax.template total<typename C::T>(half, scale, row.live);
+    if (Tiling::kGrouped && sinks.data) total.add_sink(row.sink);
+    if (stores) out.store_denominator(row.target, whole, total.denominator);
     return total.inverse * value_scale * (C::kFp8 ? fp8::kWidenedUnit : 1);
   }
 };

@@ -51,15 +51,6 @@ struct Batch {
   // Units that hold a row in use. They come first.
   __device__ int busy_units(int size) const { return ceil_div<u32>(row_tiles(size) * kv_heads, unit_blocks); }
 
-  // A block starts with a chain of loads: its split, its request's lengths, its pages. The first names the request, but
-  // this is the one that the split begins in if all are of one length, so its lengths can be prefetched meanwhile.
-  __device__ int likely_request(int split) const { return int(__fdividef(split + 0.5f, splits) * requests); }
-
-  __device__ void prefetch_lengths(int request) const {
-    if (prefix_lens.bytes) prefix_lens.prefetch(request, 0, 0);
-    if (sizes.bytes) sizes.prefetch(request, 0, 0);
-  }
-
   // A request's work begins with the step that holds the first token of its root's window.
   __device__ int first_step(int prefix) const { return u32(mask.window_start(prefix)) / Tiling::kStepTokens; }
 };
@@ -129,10 +120,28 @@ __device__ SplitPoint find_split_point(const Batch<Tiling>& batch, int split) {
   return {__shfl_sync(kAllLanes, point.unit, owner), __shfl_sync(kAllLanes, point.step, owner)};
 }
 
-// The row tile that this block has in a unit: kRows query rows of one KV head.
+// Which rows a row tile has: kRows query rows of one KV head.
 template <class Tiling>
-struct RowTile : Tiling::KvHead {
+struct RowTilePlace : Tiling::KvHead {
   int request, first_row;
+
+  // Those that the output has. May be negative.
+  __device__ int rows(const Batch<Tiling>& batch) const {
+    return min(batch.nodes * batch.group.value - first_row, Tiling::kRows);
+  }
+
+  // The node and the query head of the tile's row `row`. Row r of a KV head is head r % group of node r / group.
+  __device__ u32 node(const Batch<Tiling>& batch, int row) const { return batch.group.divide(first_row + row); }
+  __device__ u32 head(const Batch<Tiling>& batch, int row) const {
+    return first_row + row + (this->kv_head - node(batch, row)) * batch.group.value;
+  }
+};
+
+// The row tile that this block has in a unit.
+template <class Tiling>
+struct RowTile : RowTilePlace<Tiling> {
+  using RowTilePlace<Tiling>::request, RowTilePlace<Tiling>::first_row;
+
   int live_rows;  // those of nodes in use; the rest get zeros. May be negative, or above kRows.
   int prefix, size;
 
@@ -147,17 +156,6 @@ struct RowTile : Tiling::KvHead {
     prefix = lengths.prefix, size = lengths.size;
     if constexpr (Tiling::kGrouped) first_row = find_head(batch, index) * Tiling::kRows;
     live_rows = size * batch.group.value - first_row;
-  }
-
-  // Those that the output has. May be negative.
-  __device__ int rows(const Batch<Tiling>& batch) const {
-    return min(batch.nodes * batch.group.value - first_row, Tiling::kRows);
-  }
-
-  // The node and the query head of the tile's row `row`. Row r of a KV head is head r % group of node r / group.
-  __device__ u32 node(const Batch<Tiling>& batch, int row) const { return batch.group.divide(first_row + row); }
-  __device__ u32 head(const Batch<Tiling>& batch, int row) const {
-    return first_row + row + (this->kv_head - node(batch, row)) * batch.group.value;
   }
 
  private:
@@ -208,6 +206,7 @@ struct Segment : RowTile<Tiling> {
   }
 
   __device__ bool empty() const { return tokens.empty(); }
+  __device__ bool whole() const { return piece == kWhole; }
 
   // Where the window of `row` begins, if there is one.
   __device__ int first_token(const Batch<Tiling>& batch, int row) const {
@@ -223,18 +222,33 @@ struct Segment : RowTile<Tiling> {
   }
 };
 
+// What the blocks found out, left in the workspace so that the merge can load it all at once.
+template <class Tiling>
+struct ScheduleRecord {
+  Array<SplitPoint> points;  // [splits + 1]
+  Array<int> row_tiles;      // [blocks, 4]: for each block that continues a unit, its RowTilePlace there
+
+  __device__ RowTilePlace<Tiling>& row_tile(u32 split) const {
+    return *reinterpret_cast<RowTilePlace<Tiling>*>(row_tiles.data + 4 * (split * gridDim.x + blockIdx.x));
+  }
+};
+
 // A block's split, in shared memory.
 struct Split {
   SplitPoint points[2];
 
-  // Takes its two ends from `plan` if there is one, and else finds them. They are left in `for_merge` too.
+  // Takes its two ends from `plan` if there is one, and else finds them. The merge loads a block's row tile before it
+  // knows whether there is one, so that is given a value here.
   template <class Tiling>
-  __device__ void load(const Batch<Tiling>& batch, const Array<const SplitPoint>& plan, SplitPoint* for_merge) {
+  __device__ void load(const Batch<Tiling>& batch, const Array<const SplitPoint>& plan,
+                       const ScheduleRecord<Tiling>& record) {
     if (const int end = warp_id(); end < 2) {
       const int split = blockIdx.y + end;
       const SplitPoint point = plan.data ? plan.data[split] : find_split_point(batch, split);
       if (lane_id() == 0) points[end] = point;
-      if (lane_id() == 0 && blockIdx.x == 0 && (end == 1 || split == 0)) for_merge[split] = point;
+      if (lane_id() == 0 && blockIdx.x == 0 && (end == 1 || split == 0)) record.points.data[split] = point;
+    } else if (threadIdx.x == 2 * kWarp) {
+      record.row_tile(blockIdx.y) = {};
     }
     __syncthreads();
   }
@@ -260,8 +274,9 @@ struct SharedWalk : Split {
   Segment<Tiling> current;
   int next_unit;
 
-  __device__ void start(const Batch<Tiling>& batch, const Array<const SplitPoint>& plan, SplitPoint* for_merge) {
-    load(batch, plan, for_merge);
+  __device__ void start(const Batch<Tiling>& batch, const Array<const SplitPoint>& plan,
+                        const ScheduleRecord<Tiling>& record) {
+    load(batch, plan, record);
     if (threadIdx.x == 0) next_unit = first_unit();
     __syncthreads();
   }

@@ -5,8 +5,7 @@
 //
 // A producer warpgroup streams each segment through a ring of slots: its queries, and then keys and values in turn. It
 // alone follows the schedule, the pages and the mask, and leaves a note in each slot of what it found. Two consumer
-// warpgroups hold 64 rows each, and take turns at the tensor cores, so that one's softmax overlaps the other's
-// products:
+// warpgroups hold 64 rows each, and take turns at the tensor cores, so that softmax and products overlap:
 //
 //   consumer 0  | q k^T 1, values 0 | softmax 1         | q k^T 2, values 1 | softmax 2         |
 //   consumer 1  | softmax 0         | q k^T 1, values 0 | softmax 1         | q k^T 2, values 1 |
@@ -32,7 +31,7 @@ struct HopperGqa {
   // The consumers take the queries from the ring into registers. Wide heads leave no registers for them, so theirs stay
   // in a buffer of their own, which wgmma reads, and their slot holds only a note.
   static constexpr bool kWide = C::kWidth > 128;
-  using Feed = Producer<C, kWide ? 1 : 2, 2>;
+  using Feed = Producer<C, /*kLag=*/kWide ? 1 : 2, /*kWidenSteps=*/2>;
   static constexpr int kConsumerRows = 64, kWarpTokens = Feed::kWarpTokens;
   static constexpr int kValueColumns = kWide ? 128 : C::kWidth;  // of one wgmma
   static_assert(C::kThreads == 3 * kWarpgroup && C::kRows == 2 * kConsumerRows && C::kBoxTokens == kWarpTokens);
@@ -50,6 +49,7 @@ struct HopperGqa {
     } keys;
     struct {
       RowEnd ends[C::kRows];
+      bool whole;
       bool more;  // whether another segment follows
     } last_values;
   };
@@ -69,7 +69,8 @@ struct HopperGqa {
       const Segment<Tiling> segment = split.segment(problem.batch, unit);
       const TileRange<C> range(segment);
       int token = range.first * C::kTileTokens + row() / kWarp * kWarpTokens + row() % kWarpTokens;
-      int page = problem.page_of(segment, token), first_token = -1;
+      int page = problem.page_of(segment, token);
+      int first_token = -1;  // of the row's window; found when the first mask needs it
 
       // 1. The queries, while the first page is on its way. Their own buffer is free once the last keys are.
       feed.acquire();
@@ -102,8 +103,8 @@ struct HopperGqa {
         if (are_keys) {
           const bool masked = !covers_tile<C>(segment.unmasked, tile);
           if (masked) {
-            if (first_token < 0)
-              first_token = problem.batch.mask.has_window() ? segment.first_token(problem.batch, row()) : 0;
+            const bool windowed = problem.batch.mask.has_window();
+            if (first_token < 0) first_token = windowed ? segment.first_token(problem.batch, row()) : 0;
             note.keys.visible[row()] =
                 segment.template visible<Rows::kMaskWords>(problem.batch, row(), tile * C::kTileTokens, first_token);
           }
@@ -111,10 +112,11 @@ struct HopperGqa {
           if (row() == 0) note.keys.masked = masked, note.keys.gathered = !boxed || after_gathered;
         } else if (step == end - 1) {
           note.last_values.ends[row()] = problem.row_end(segment, row());
-          if (row() == 0) note.last_values.more = unit + 1 < split.end_unit();
+          if (row() == 0) note.last_values.whole = segment.whole(), note.last_values.more = unit + 1 < split.end_unit();
         } else {
           token += C::kTileTokens, page = problem.page_of(segment, token);
         }
+        __syncwarp();
         boxed ? feed.commit_boxes() : feed.template commit_gathered<Cache>();
       }
     }
@@ -126,14 +128,14 @@ struct HopperGqa {
     if (consumer == 1) pass_turn(consumer);
 #pragma unroll 1
     for (bool more = split.first_unit() < split.end_unit(); more;) {
+      // 1. The first note says how long the segment is.
       Rows rows;
       const u32 query_slot = take(ring);
-      const int tile_count = __shfl_sync(kAllLanes, notes[query_slot].queries.tiles, 0);  // known to be uniform
-      const bool alone = __any_sync(kAllLanes, notes[query_slot].queries.alone);
+      const auto [tile_count, alone] = notes[query_slot].queries;
 
-      // If consumer 0 is alone, consumer 1 only frees slots. Beside other row tiles of its head it works even with no
-      // row in use. Otherwise this block would run ahead of theirs by more than L2 holds, and the tokens would come
-      // from DRAM twice.
+      // 2. Attend. If consumer 0 is alone, consumer 1 only frees slots. Beside other row tiles of its head it works
+      // even with no row in use. Otherwise this block would run ahead of theirs by more than L2 holds, and the tokens
+      // would come from DRAM twice.
       u32 slot = query_slot;
       if (tile_count == 0 || (alone && consumer == 1)) {
 #pragma unroll 1
@@ -142,11 +144,14 @@ struct HopperGqa {
         slot = attend(problem, ring, rows, query_slot, tile_count, Turns{consumer, alone});
       }
 
+      // 3. The last note says where the rows go.
       const auto& note = notes[slot].last_values;
       const RowEnd ends[2] = {note.ends[Rows::row(0)], note.ends[Rows::row(1)]};
-      more = __any_sync(kAllLanes, note.more);
+      const bool whole = note.whole;
+      more = note.more;
       barriers.free[slot].arrive();
-      rows.store(problem, 0, ends[0]), rows.store(problem, 1, ends[1]);
+      rows.store(problem, 0, ends[0], whole), rows.store(problem, 1, ends[1], whole);
+      __syncwarp();  // or the assembler takes the loop for divergent, and builds each wgmma descriptor slowly
     }
     if (consumer == 0) take_turn(consumer);  // the last one that consumer 1 passed on
   }
@@ -178,13 +183,15 @@ struct HopperGqa {
 #pragma unroll 1
     for (int first = 0; first < kWarpTokens; first += 1 << problem.page_shift) {
       const int its_page = __shfl_sync(kAllLanes, page, first);
-      if (lane_id() != 0) continue;
       const u32 to = tile.address((token + first) % C::kTileTokens, 0);
+      const int offset = problem.offset_in_page(token + first);
+      if (lane_id() == 0) {
 #pragma unroll
-      for (int chunk = 0; chunk < Head::kChunks; ++chunk) {
-        map.load(to + chunk * Head::kChunkBytes, 64 * chunk, problem.offset_in_page(token + first), kv_head, its_page,
-                 full, policy);
+        for (int chunk = 0; chunk < Head::kChunks; ++chunk) {
+          map.load(to + chunk * Head::kChunkBytes, 64 * chunk, offset, kv_head, its_page, full, policy);
+        }
       }
+      __syncwarp();
     }
   }
 
@@ -202,8 +209,10 @@ struct HopperGqa {
     u32 key_slot = multiply<false, true>(ring, rows, queries, turns);
 #pragma unroll 1
     while (true) {
-      rows.cap(problem);
-      if (notes[key_slot].keys.masked) hide_unseen(notes[key_slot], rows);
+      if (const bool masked = notes[key_slot].keys.masked; masked || problem.transform.caps()) {  // one jump past both
+        rows.cap(problem);
+        if (masked) hide_unseen(notes[key_slot], rows);
+      }
       barriers.free[key_slot].arrive();
       rows.weigh(problem);
       if (--tile_count == 0) break;
@@ -277,12 +286,11 @@ __global__ void __launch_bounds__(C::kThreads, 1)
              const __grid_constant__ TensorMap values) {
   constexpr int kProducerRegisters = 40, kConsumerRegisters = 232;  // all that the block starts with, at 168 a thread
   auto& block = shared_memory<HopperGqa<C>, C::kSharedBytes>();
-  if (warp_id() == 4) block.barriers.init();
+  if (threadIdx.x == kWarpgroup) block.barriers.init();
   if (threadIdx.x == 2 * kWarpgroup && problem.pages_suit_tma()) keys.prefetch(), values.prefetch();
   pdl_wait();
   pdl_trigger();
-  problem.prefetch_likely_request();
-  block.split.load(problem.batch, problem.plan, problem.out.split_points.data);
+  block.split.load(problem.batch, problem.plan, problem.out.record);
 
   const int warpgroup = __shfl_sync(kAllLanes, threadIdx.x / kWarpgroup, 0);
   if (warpgroup == 2) {

@@ -27,10 +27,11 @@ struct HopperMla {
   using Math = typename C::Math;
   using Latents = Tile<C, C::kTileTokens>;
   using Position = RingPosition<C::kStages>;
-  using Feed = Producer<C, C::kStages - 3, 1>;
+  using Feed = Producer<C, /*kLag=*/1, /*kWidenSteps=*/2>;
 
   static constexpr int kSteps = C::kWidth / 16, kHeldSteps = 448 / 16;  // wgmmas in q k^T; those with q in registers
-  static constexpr int kReleaseStep = 28;  // where the weights of the tile before are handed over
+  // Where the weights of the tile before are handed over. With fp8 the producer sets the pace, and needs that slot.
+  static constexpr int kReleaseStep = C::kFp8 ? 16 : 28;
   static constexpr int kOtherBytes = 2 * Latents::kChunkBytes;
   static_assert(C::kThreads == 4 * kWarpgroup && C::kRows == 64 && C::kTileTokens == 32 && C::kWidth == 576);
   static_assert(C::kBoxTokens == Feed::kWarpTokens);
@@ -51,26 +52,21 @@ struct HopperMla {
   Barrier weights_full[2], weights_free[2];
   Split split;
 
-  // By one warp.
+  // By one thread.
   __device__ void init() {
-    if (lane_id() < 2) weights_full[lane_id()].init(kWarpgroup), weights_free[lane_id()].init(2 * kWarpgroup);
+#pragma unroll
+    for (int set = 0; set < 2; ++set) weights_full[set].init(kWarpgroup), weights_free[set].init(2 * kWarpgroup);
     barriers.init();
   }
 
   // Each warp fetches 8 rows of every tile. A segment's queries go first, as two tiles.
   __device__ void produce(const Problem<C>& problem, const TensorMap& pages) {
-    constexpr int kPasses = 8 / kRowsAtOnce<Cache>;  // in which a warp gathers its tokens, each 4 below the last
     Feed feed{tiles, barriers};
     const auto first_row = [] { return 8 * (unhoisted(threadIdx.x) / kWarp % 4); };
     split.for_each_segment(problem.batch, [&](const Segment<Tiling>& segment) {
       if (segment.empty()) return;
       const TileRange<C> range(segment);
-      int token = range.first * C::kTileTokens + first_row() + lane_id() / kRowLanes<Cache>, page[kPasses];
-      const auto find_pages = [&] {
-#pragma unroll
-        for (int i = 0; i < kPasses; ++i) page[i] = problem.page_of(segment, token + 4 * i);
-      };
-      find_pages();
+      int token = range.first * C::kTileTokens + first_row() + lane_id() % 8, page = problem.page_of(segment, token);
 #pragma unroll 1
       for (int first = 0; first < C::kRows; first += C::kTileTokens) {
         Latents& to = feed.acquire();
@@ -90,15 +86,14 @@ struct HopperMla {
         if (by_tma(problem, masked)) {
           if (lane_id() == 0) {
             feed.full().arrive_and_expect(Latents::kGroupBytes);
-            pages.load(to.address(first_row(), 0), 0, problem.offset_in_page(token), 0, page[0], feed.full(), policy);
+            pages.load(to.address(first_row(), 0), 0, problem.offset_in_page(token), 0, page, feed.full(), policy);
             feed.full().arrive(2 * kWarp - 1);  // the rest of this warp's arrivals
           }
           feed.advance();
-          token += C::kTileTokens, find_pages();
+          token += C::kTileTokens, page = problem.page_of(segment, token);
         } else {
-#pragma unroll
-          for (int i = 0; i < kPasses; ++i) problem.copy_token(to, token + 4 * i, page[i], policy);
-          token += C::kTileTokens, find_pages();
+          problem.template copy_tokens<8>(to, problem.keys, 0, token, page, policy);
+          token += C::kTileTokens, page = problem.page_of(segment, token);
           feed.template commit_gathered<Cache>();
         }
       }
@@ -149,8 +144,8 @@ struct HopperMla {
               hide_scores(scores, half, visible[ring.slot][row + fragment_row(half)]);
           }
           u32 packed[2][4];
-          const RowPair factors = softmax.raise_peaks(scores, scale);
-          softmax.weigh(scores, scale, packed);
+          RowPair factors = {{1, 1}};
+          softmax.weigh(scores, softmax.raise_peaks(scores, scale, [&](RowPair by) { factors = by; }), packed);
 
           // 3. The weights, and the factors for what has been summed, go to shared memory.
           const u32 to = shared_address(&weights[sets.slot]) + (row + lane_id() % 16) / 8 * 512 + lane_id() % 8 * 16;
@@ -161,8 +156,10 @@ struct HopperMla {
         }
       }
 
-      const float upper = problem.finish_row(problem.row_end(segment, row + fragment_row(0)), softmax, 0);
-      const float lower = problem.finish_row(problem.row_end(segment, row + fragment_row(1)), softmax, 1);
+      const float upper = problem.finish_row(problem.row_end(segment, row + fragment_row(0)), segment.whole(), softmax,
+                                             scales(problem), 0);
+      const float lower = problem.finish_row(problem.row_end(segment, row + fragment_row(1)), segment.whole(), softmax,
+                                             scales(problem), 1);
       if (!segment.empty()) {
         if (lane_id() % 4 == 0) inverse[sets.slot ^ 1][row_pair()] = {upper, lower};
         weights_full[sets.slot ^ 1].arrive();
@@ -188,7 +185,7 @@ struct HopperMla {
         weights_full[sets.slot].wait(sets.lap);
         const float2 factors = rescale[sets.slot][row_pair()];
         fence_async_proxy();  // for the weights; here, as the score warpgroup has no time to spare
-        rescale_rows(sum, {{factors.x, factors.y}});
+        if (__any_sync(kAllLanes, factors.x != 1 || factors.y != 1)) rescale_rows(sum, {{factors.x, factors.y}});
         wgmma_begin(sum);
 #pragma unroll
         for (int k = 0; k < 2; ++k) {
@@ -205,7 +202,7 @@ struct HopperMla {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         const RowTarget to = problem.out.target(problem.batch, segment, 16 * (warp_id() % 4) + fragment_row(half));
-        problem.out.store_rows(to, segment.piece == kWhole, span, sum, half, half ? last.y : last.x);
+        problem.out.store_rows(to, segment.whole(), span, sum, half, half ? last.y : last.x);
       }
     });
   }
@@ -265,12 +262,11 @@ __global__ void __launch_bounds__(C::kThreads, 1)
   // All 512 that there are. The assembler keeps 26 in each role clear of wgmma's operands, which caps kHeldSteps.
   constexpr int kProducerRegisters = 32, kConsumerRegisters = 160;
   auto& block = shared_memory<HopperMla<C>, C::kSharedBytes>();
-  if (warp_id() == 4) block.init();
+  if (threadIdx.x == kWarpgroup) block.init();
   if (threadIdx.x == 3 * kWarpgroup && problem.pages_suit_tma()) pages.prefetch();
   pdl_wait();
   pdl_trigger();
-  problem.prefetch_likely_request();
-  block.split.load(problem.batch, problem.plan, problem.out.split_points.data);
+  block.split.load(problem.batch, problem.plan, problem.out.record);
 
   const int warpgroup = __shfl_sync(kAllLanes, threadIdx.x / kWarpgroup, 0);
   if (warpgroup == 3) {

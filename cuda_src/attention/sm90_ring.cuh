@@ -10,17 +10,18 @@ template <class C>
 struct RingBarriers {
   Barrier full[C::kStages], free[C::kStages];
 
-  // By one warp. Two warpgroups free a tile. Each producer thread arrives twice at a full one: once itself, and once
+  // By one thread. Two warpgroups free a tile. Each producer thread arrives twice at a full one: once itself, and once
   // for its copies.
   __device__ void init() {
-    if (lane_id() < C::kStages) full[lane_id()].init(2 * kWarpgroup), free[lane_id()].init(2 * kWarpgroup);
+#pragma unroll
+    for (int slot = 0; slot < C::kStages; ++slot) full[slot].init(2 * kWarpgroup), free[slot].init(2 * kWarpgroup);
     fence_async_proxy();
   }
 };
 
 // The producer's place in the ring. A tile of 16-bit values is full once its copies land. A tile of fp8 must first be
 // widened, which the producer does kLag tiles after it started the copy, so that those stay in flight meanwhile.
-template <class C, int kLag, int kWidenLoads>
+template <class C, int kLag, int kWidenSteps>
 struct Producer {
   using Tokens = Tile<C, C::kTileTokens>;
   static constexpr int kWarpTokens = C::kTileTokens / 4;  // a warp fetches these of each tile
@@ -74,7 +75,7 @@ struct Producer {
       wait_for_copy_groups<kLag>();
       if (narrow >> kLag & 1) {
         const u32 slot = ring.slot >= kLag ? ring.slot - kLag : ring.slot + C::kStages - kLag;
-        tiles[slot].template widen_rows<kWarpTokens, kWidenLoads>(unhoisted(threadIdx.x) / kWarp % 4 * kWarpTokens);
+        tiles[slot].template widen_rows<kWarpTokens, kWidenSteps>(unhoisted(threadIdx.x) / kWarp % 4 * kWarpTokens);
         barriers.full[slot].arrive(2);
       }
       narrow <<= 1;

@@ -48,6 +48,8 @@ struct ScoreTransform {
   float scale;     // scale log2(e), or with a soft cap, scale / cap
   float cap_log2;  // cap log2(e), or 0 for none
 
+  __device__ bool caps() const { return cap_log2 != 0; }
+
   // `units` is what a product of 1 stands for in each row, which is 1 unless the cache is fp8. A scale of 0 would turn
   // a hidden score into NaN.
   __device__ RowPair scales(RowPair units) const {
@@ -55,11 +57,11 @@ struct ScoreTransform {
   }
 
   // What the scores, once capped, are still to be multiplied by.
-  __device__ RowPair to_logits(RowPair scales) const { return cap_log2 == 0 ? scales : RowPair{{cap_log2, cap_log2}}; }
+  __device__ RowPair to_logits(RowPair scales) const { return caps() ? RowPair{{cap_log2, cap_log2}} : scales; }
 
   template <int kCount>
   __device__ void cap(float (&scores)[kCount], RowPair scales) const {
-    if (__builtin_expect(cap_log2 == 0, 1)) return;
+    if (!caps()) return;
 #pragma unroll
     for (int i = 0; i < kCount; ++i) scores[i] = tanh(scores[i] * scales[i / 2 % 2]);
   }
@@ -99,54 +101,61 @@ struct RowTotal {
 
   // One more logit, with no value.
   __device__ void add_sink(float logit) {
-    if (logit == -infinity()) return;
-    const float peak = fmaxf(denominator.peak, logit), own = denominator.sum * fast_exp2(denominator.peak - peak);
-    denominator = {peak, own + fast_exp2(logit - peak)};
-    inverse *= __fdividef(own, denominator.sum);
+    const float peak = fmaxf(denominator.peak, logit), base = fmaxf(peak, -3e38f);
+    const float own = denominator.sum * fast_exp2(denominator.peak - base), sum = own + fast_exp2(logit - base);
+    denominator = {peak, sum};
+    inverse = own == sum ? inverse : inverse * __fdividef(own, sum);
   }
 };
 
-// Weights are 2^(logit - peak), rounded to Math. The peak is raised only by a logit more than kHeadroom above it, which
-// soon stops happening. So most tiles need no shuffle, and no rescaling of what has been summed.
+// A logit is a score times `scale`, and its weight is 2^(logit - peak), rounded to Math. The peak is raised only by a
+// logit more than kHeadroom above it, which soon stops happening. So most tiles need no shuffle, and no rescaling of
+// what has been summed.
+//
+// The exponent is one fused multiply-add, score x gain + offset, and the gain is normally the scale. But the offset is
+// a rounded product, and beyond kHuge its rounding error could overflow the weights. There the gain is the next power
+// of two, which leaves no error. Unequal scores that large are so far apart that the lesser hardly counts either way.
 template <class Math>
 struct OnlineSoftmax {
   static constexpr float kHeadroom = 8;  // weights stay within fp16
-  static constexpr float kNothingSeen = -3e38f;
+  static constexpr float kHuge = 0x1p26f, kNothingSeen = 3e38f;
 
-  float peak[2] = {kNothingSeen, kNothingSeen};
+  float offset[2] = {kNothingSeen, kNothingSeen};
   float sum[2] = {0, 0}, exact_sum[2] = {0, 0};  // this lane's share, of the weights as rounded and as computed
 
-  // A tile's first step. A logit is a score times `scale`. What has been summed so far must then be multiplied by the
-  // result.
-  template <int kCount>
-  __device__ RowPair raise_peaks(float (&scores)[kCount], RowPair scale) {
-    const RowPair top = {{scale[0] * lane_max<kCount>(scores), scale[1] * lane_max<kCount>(scores + 2)}};
-    RowPair rescale = {{1, 1}};
-    if (__any_sync(kAllLanes, (top[0] > peak[0] + kHeadroom) | (top[1] > peak[1] + kHeadroom) | huge(0) | huge(1))) {
+  __device__ RowPair gains(RowPair scale) const { return {{gain(offset[0], scale[0]), gain(offset[1], scale[1])}}; }
+
+  // A tile's first step. If it raises any of the warp's peaks, it calls `rescale` with the factors for what has been
+  // summed so far. Returns the gains.
+  template <int kCount, class Rescale>
+  __device__ RowPair raise_peaks(const float (&scores)[kCount], RowPair scale, Rescale rescale) {
+    RowPair gain = gains(scale);
+    const RowPair highest = {{lane_max<kCount>(scores), lane_max<kCount>(scores + 2)}};
+    const auto outgrows = [&](float score, int half) { return fmaf(score, gain[half], offset[half]) > kHeadroom; };
+    if (!__any_sync(kAllLanes, outgrows(highest[0], 0) | outgrows(highest[1], 1))) return gain;
+
+    RowPair factors;
 #pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const float highest = row_max(top[half]);
-        if (highest > peak[half] + kHeadroom) {
-          if (peak[half] != kNothingSeen) rescale.of[half] = fast_exp2(peak[half] - highest);
-          peak[half] = highest;
-        }
-        sum[half] *= rescale[half], exact_sum[half] *= rescale[half];
-      }
-      if (__builtin_expect(__any_sync(kAllLanes, huge(0) | huge(1)), 0)) subtract_huge_peaks(scores, scale);
+    for (int half = 0; half < 2; ++half) {
+      const float score = row_max(highest[half]), earlier = peak(half, scale), logit = __fmul_rn(score, scale[half]);
+      const bool raised = outgrows(score, half);
+      offset[half] = raised ? __fmul_rn(-score, this->gain(logit, scale[half])) : offset[half];
+      factors.of[half] = raised ? fast_exp2(fminf(earlier - logit, 0.0f)) : 1;
+      sum[half] *= factors[half], exact_sum[half] *= factors[half];
     }
-    return rescale;
+    rescale(factors);
+    return gains(scale);
   }
 
   // Its second: turns the scores into weights, packed as the `a` of products with 16 tokens each. It may be done in
   // stretches of those products.
   template <int kCount>
-  __device__ void weigh(const float (&scores)[kCount], RowPair scale, u32 (&weights)[kCount / 8][4], int first = 0,
+  __device__ void weigh(const float (&scores)[kCount], RowPair gain, u32 (&weights)[kCount / 8][4], int first = 0,
                         int end = kCount / 8) {
-    const RowPair offset = {{huge(0) ? 0 : -peak[0], huge(1) ? 0 : -peak[1]}};
 #pragma unroll
     for (int i = 4 * first; i < 4 * end; ++i) {
       const int half = i % 2;
-      const auto weight = [&](int e) { return fast_exp2(fmaf(scores[2 * i + e], scale[half], offset[half])); };
+      const auto weight = [&](int e) { return fast_exp2(fmaf(scores[2 * i + e], gain[half], offset[half])); };
       const float even = weight(0), odd = weight(1);
       const u32 pair = weights[i / 4][i % 4] = Math::pack(even, odd);
       sum[half] += Math::low(pair) + Math::high(pair);
@@ -157,38 +166,32 @@ struct OnlineSoftmax {
   // An output of type T is divided by the rounded sum, so that the rounding of a dominant weight cancels. Where T is
   // coarser than the weights that isn't needed, and the compiler drops that sum.
   template <class T>
-  __device__ RowTotal total(int half, bool live) const {
+  __device__ RowTotal total(int half, RowPair scale, bool live) const {
     const float exact = row_sum(exact_sum[half]), divisor = coarser(T{}, Math{}) ? exact : row_sum(sum[half]);
-    if (!live || divisor == 0) return {{-infinity(), 0.0f}, 0.0f};
-    return {{peak[half], exact}, __fdividef(1.0f, divisor)};
+    const bool counts = live & (divisor != 0);
+    const float inverse = __fdividef(1.0f, divisor), its_peak = peak(half, scale);
+    return {{counts ? its_peak : -infinity(), counts ? exact : 0}, counts ? inverse : 0};
   }
 
  private:
   __device__ static constexpr bool coarser(bf16, fp16) { return true; }
   __device__ static constexpr bool coarser(Math, Math) { return false; }
 
-  // The peak is a rounded product, and `weigh` subtracts it from an unrounded one. For a huge peak what is left over
-  // would overflow the weights. Such a row subtracts its peak from rounded logits beforehand.
-  __device__ bool huge(int half) const { return (fabsf(peak[half]) > 0x1p16f) & (peak[half] != kNothingSeen); }
+  // For a peak, or an offset, of this size. The gain is never below the scale, so an offset is huge if its peak is.
+  __device__ static float gain(float size, float scale) {
+    return fabsf(size) > kHuge ? __uint_as_float((__float_as_uint(scale) | 0x7fffff) + 1) : scale;
+  }
 
-  template <int kCount>
-  __device__ void subtract_huge_peaks(float (&scores)[kCount], RowPair scale) const {
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      if (!huge(half)) continue;
-      const float inverse = __fdividef(1.0f, scale[half]);
-#pragma unroll
-      for (int i = 2 * half; i < kCount; i += i % 2 ? 3 : 1) {
-        scores[i] = (__fmul_rn(scores[i], scale[half]) - peak[half]) * inverse;
-      }
-    }
+  // Scale over the next power of two is the scale's own mantissa, from 1/2 to 1.
+  __device__ float peak(int half, RowPair scale) const {
+    const float mantissa = __uint_as_float(__float_as_uint(scale[half]) & 0x7fffff | __float_as_uint(0.5f));
+    return __fmul_rn(-offset[half], fabsf(offset[half]) > kHuge ? mantissa : 1.0f);
   }
 };
 
-// Multiplying by 1 changes no bit, so it is the same whether or not other rows make the warp do it.
+// Multiplying by 1 changes no bit, so a row is the same whether or not other rows make the warp do it.
 template <int kCount>
 __device__ void rescale_rows(float (&sum)[kCount], RowPair rescale) {
-  if (!__any_sync(kAllLanes, rescale[0] != 1.0f || rescale[1] != 1.0f)) return;
 #pragma unroll
   for (int i = 0; i < kCount; ++i) sum[i] *= rescale[i / 2 % 2];
 }

@@ -7,12 +7,6 @@
 
 namespace rtkernels::attention {
 
-// Lanes that copy one row of E together: each moves 16 bytes of every 64 columns. A warp copies kRowsAtOnce rows.
-template <class E>
-constexpr int kRowLanes = 64 * sizeof(E) / 16;
-template <class E>
-constexpr int kRowsAtOnce = kWarp / kRowLanes<E>;
-
 // kRows rows of 16-bit values, in the layout that TMA writes and wgmma reads, and that ldmatrix reads without bank
 // conflicts. A *group* of 8 rows by a *chunk* of 64 columns takes 1 KiB, each row's eight 16-byte *pieces* XORed with
 // its number. What one TMA box fills is adjacent: all chunks of a latent group, or all groups of a head's chunk.
@@ -40,48 +34,52 @@ struct alignas(1024) Tile {
   // Bytes from a row's start to the 16 columns of wgmma number `k`.
   __device__ static constexpr int step_offset(int k) { return k / 4 * kChunkBytes + k % 4 * 32; }
 
-  // kRowLanes neighbouring lanes start the copy of one row. An absent row becomes zeros, so that it can't bring a NaN,
-  // and so do the columns from `columns` on. Sixteen fp8 values land in the first of the two pieces that they will
-  // fill.
+  // Eight neighbouring lanes start the copy of one row. An absent row becomes zeros, so that it can't bring a NaN, and
+  // so do the columns from `columns` on. Each 128 values of fp8 land in the first of the two chunks that they need.
   template <class E, class... Policy>
   __device__ void copy_row(u32 row, const E* source, bool present, int columns, Policy... policy) {
-    const u32 column = first_column<E>();
-    copy_lanes_share(address(row % kRows, column / 8), source, column, present, columns, policy...);
+    const u32 piece = unhoisted(threadIdx.x) % 8;
+    copy_pieces(landing<E>(row % kRows, piece), source, piece, present, columns, policy...);
   }
 
   // A warp starts the copy of kCount rows from `first_row` on. Lane l names the source of row l % kCount of them.
   template <int kCount, class E, class... Policy>
   __device__ void copy_rows(u32 first_row, const E* mine, bool present, int columns, Policy... policy) {
-    const u32 row = unhoisted(threadIdx.x) % kWarp / kRowLanes<E>, column = first_column<E>();
-    const u32 to = address(first_row % kRows + row, column / 8);
-    const u32 all_present = __ballot_sync(kAllLanes, present) >> row;
+    const u32 lane = unhoisted(threadIdx.x) % kWarp, row = lane / 8, piece = lane % 8;
+    const u32 to = landing<E>(first_row % kRows + row, piece), all_present = __ballot_sync(kAllLanes, present) >> row;
 #pragma unroll
-    for (int below = 0; below < kCount; below += kRowsAtOnce<E>) {
+    for (int below = 0; below < kCount; below += 4) {
       const E* source = reinterpret_cast<const E*>(__shfl_sync(kAllLanes, u64(mine), row + below));
-      const u32 lower = (to ^ below % 8 * (128 + 16)) + below / 8 * kGroupBytes;
-      copy_lanes_share(lower, source, column, all_present >> below & 1, columns, policy...);
+      const u32 lower = (to ^ below % 8 * (sizeof(E) == 1 ? 128 : 128 + 16)) + below / 8 * kGroupBytes;
+      copy_pieces(lower, source, piece, all_present >> below & 1, columns, policy...);
     }
   }
 
-  // Widens kCount rows of fp8 to fp16 where they lie. A lane widens just what it copied, so once its own copies have
-  // landed it needs no barrier. It has kLoads loads in flight.
-  template <int kCount, int kLoads>
+  // A warp widens the kCount rows of fp8 that it copied, where they lie, once each lane's own copies have landed. In a
+  // *step*, each eight lanes turn 128 values of one row into two chunks. kSteps steps are in flight at once.
+  template <int kCount, int kSteps>
   __device__ void widen_rows(u32 first_row) {
-    constexpr int kPairs = kCount / 8 * kChunks;
-    static_assert(kPairs % kLoads == 0);
-    const u32 lane = unhoisted(threadIdx.x) % kWarp, mine = offset(first_row + lane / 4, lane % 4 * 2);
+    constexpr int kPairs = ceil_div(kChunks, 2), kAllSteps = kCount / 4 * kPairs;
+    const u32 lane = unhoisted(threadIdx.x) % kWarp, row = first_row + lane / 8;
+    const u32 from = fp8_offset(row, lane % 8 / 2) + lane % 2 * 8, to = offset(row, lane % 8);
+    __syncwarp();
 #pragma unroll
-    for (int first = 0; first < kPairs; first += kLoads) {
-      const auto ahead = [&](int i) {
-        return (first + i) / kChunks * kGroupBytes + (first + i) % kChunks * kChunkBytes;
-      };
-      uint4 narrow[kLoads];
+    for (int first = 0; first < kAllSteps; first += kSteps) {
+      // Item i is one chunk's worth of four rows, `below(i)` rows down.
+      const auto below = [&](int i) { return (first + i / 2) / kPairs * 4; };
+      const auto chunk = [&](int i) { return (first + i / 2) % kPairs * 2 + i % 2; };
+      const auto exists = [&](int i) { return below(i) < kCount && chunk(i) < kChunks; };
+      uint2 narrow[2 * kSteps];
 #pragma unroll
-      for (int i = 0; i < kLoads; ++i) narrow[i] = piece_at(mine + ahead(i));
+      for (int i = 0; i < 2 * kSteps; ++i) {
+        const u32 ahead = below(i) / 8 * kGroupBytes + below(i) % 8 * 128 + chunk(i & -2) * kChunkBytes;
+        if (exists(i)) narrow[i] = *reinterpret_cast<const uint2*>(bytes + (from ^ i % 2 * 64) + ahead);
+      }
+      __syncwarp();  // the stores overwrite what other lanes have loaded
 #pragma unroll
-      for (int i = 0; i < kLoads; ++i) {
-        piece_at(mine + ahead(i)) = fp8::widen(narrow[i].x, narrow[i].y);
-        piece_at((mine ^ 16) + ahead(i)) = fp8::widen(narrow[i].z, narrow[i].w);
+      for (int i = 0; i < 2 * kSteps; ++i) {
+        const u32 ahead = below(i) / 8 * kGroupBytes + below(i) % 8 * 128 + chunk(i) * kChunkBytes;
+        if (exists(i)) piece_at((to ^ below(i) % 8 * 16) + ahead) = fp8::widen(narrow[i].x, narrow[i].y);
       }
     }
   }
@@ -114,20 +112,25 @@ struct alignas(1024) Tile {
   __device__ float query_to_fp16(fp16, u32) { return fp8::kWidenedUnit; }
 
  private:
-  // Of this lane's share of each chunk.
-  template <class E>
-  __device__ static u32 first_column() {
-    return unhoisted(threadIdx.x) % kRowLanes<E> * (16 / sizeof(E));
+  // Rows of fp8 have a swizzle of their own: odd ones swap their halves, so that widening has no bank conflicts.
+  __device__ static u32 fp8_offset(u32 row, u32 piece, u32 base = 0) {
+    return (base + row / 8 * kGroupBytes + row % 8 * 128 + piece * 16) ^ row % 2 * 64;
   }
 
+  template <class E>
+  __device__ u32 landing(u32 row, u32 piece) const {
+    return sizeof(E) == 1 ? fp8_offset(row, piece, shared_address(bytes)) : address(row, piece);
+  }
+
+  // One piece of each 128 bytes of a row. Unless eight lanes' pieces fill one line of shared memory, the hardware
+  // fetches them one by one.
   template <class E, class... Policy>
-  __device__ static void copy_lanes_share(u32 to, const E* row, u32 column, bool present, int columns,
-                                          Policy... policy) {
+  __device__ static void copy_pieces(u32 to, const E* row, u32 piece, bool present, int columns, Policy... policy) {
+    const u32 column = piece * (16 / sizeof(E));
     const E* from = row + column;
 #pragma unroll
-    for (int chunk = 0; chunk < kChunks; ++chunk) {
-      const bool inside = 64 * chunk + column < columns;
-      copy_async(to + chunk * kChunkBytes, from + 64 * chunk, present && inside, policy...);
+    for (int first = 0; first < C::kWidth; first += 128 / sizeof(E)) {
+      copy_async(to + first / 64 * kChunkBytes, from + first, present && first + column < columns, policy...);
     }
   }
 

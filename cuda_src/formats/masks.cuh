@@ -1,7 +1,7 @@
 // The tree's packed mask, spelled out as other engines want it.
 //
 //   launch  (nodes, B) blocks of kThreads: one for each row of the result
-//   PDL     touches no global memory before its wait
+//   PDL     touches no global memory before its wait. It doesn't trigger, as another library's kernel reads its result.
 #pragma once
 
 #include <rtkernels/pdl.cuh>
@@ -26,7 +26,6 @@ template <class T>
 __global__ void expand_mask(Array<const u32> mask, Array<T> out, bool head_axis, int prefix, int window, u64 seen,
                             u64 hidden) {
   pdl_wait();
-  pdl_trigger();
   const int request = blockIdx.y, node = blockIdx.x;
   T* row = head_axis ? out.at(request, 0, node) : out.at(request, node);
   const u32* path = mask.at(request, node);

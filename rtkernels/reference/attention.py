@@ -109,11 +109,11 @@ def attend(
             hidden = np.pad(~sees[some], ((0, 0), (prefix - start, 0)))
             if window is not None:
                 hidden |= abs(prefix + depths[some, None] - positions) >= window
-            needed = ~hidden.all(0)
-            tokens = slice(needed.argmax(), len(needed) - needed[::-1].argmax())
+            needed = np.flatnonzero(~hidden.all(0))
+            tokens = slice(needed[0], needed[-1] + 1)
 
             # Scores are [kv_heads, nodes, group, tokens].
-            queries = q[b, some].astype(precision).reshape(len(hidden), kv_heads, group, -1).swapaxes(0, 1)
+            queries: Array = q[b, some].astype(precision).reshape(len(hidden), kv_heads, group, -1).swapaxes(0, 1)
             scores = queries.reshape(kv_heads, len(hidden) * group, -1) @ keys[:, tokens].swapaxes(1, 2)
             scores = scores.reshape(*queries.shape[:3], -1)
             scores *= scale * k_scale

@@ -40,14 +40,15 @@ CACHE = ArraySpec((*HALF_TYPES, FP8, "float32"), batched=False, alignment=16)
 PAGES = {"block_table": INDEX, "prefix_lens": COUNT}
 TREE = {"tree.mask": BITS, "tree.sizes": COUNT, "plan": ArraySpec(("int32",), batched=False, optional=True)}
 
+_RECORD = Struct("attention/schedule.cuh", f"ScheduleRecord<{GROUPED}>", points=ARRAY, row_tiles=ARRAY)
 _OUTPUTS = Struct(
     "attention/outputs.cuh",
     f"Outputs<{GROUPED}, rtkernels::bf16>",
     o=ARRAY,
     lse=ARRAY,
-    split_points=ARRAY,
     fractions=ARRAY,
     partial_rows=ARRAY,
+    record=_RECORD,
     columns="int32",
 )
 _TRANSFORM = Struct("attention/softmax.cuh", "ScoreTransform", scale="float32", cap_log2="float32")
@@ -174,7 +175,9 @@ class Attention(Operation):
         outputs = _OUTPUTS(
             o=call.outputs["o"],
             lse=call.outputs.get("lse"),
-            split_points=call.scratch((MAX_SPLITS + 1, 2), "int32"),
+            record=_RECORD(
+                points=call.scratch((MAX_SPLITS + 1, 2), "int32"), row_tiles=call.scratch((device.sm_count, 4), "int32")
+            ),
             fractions=call.scratch((*partials, kernels.value_width), "float16"),
             partial_rows=call.scratch((*partials, 4), "float32"),
             columns=call.outputs["o"].shape[-1],

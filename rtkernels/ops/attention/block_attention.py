@@ -14,7 +14,7 @@ class BlockAttention(GroupedAttention):
     name = "block_attention"
     inputs = {**KEYS_AND_VALUES, "sinks": SINKS}
 
-    def attend_on_cpu(self, arrays: Sequence[Array], options: Options, precision: type) -> tuple[Array, Array]:
+    def attend_on_cpu(self, arrays: Sequence[Any], options: Options, precision: type) -> tuple[Array, Array]:
         *paged, sinks = arrays
         return reference.block_attention(*paged, causal=options.causal, **reference_keywords(options, sinks, precision))
 

@@ -12,7 +12,6 @@ KERNEL_WIDTHS = {64: 64, 96: 128, 128: 128, 256: 256}
 """By head size. Heads of 96 run as heads of 128 that end in zeros."""
 
 _KIB = 1024
-_MERGE_THREADS = 128
 
 
 class Tiling(NamedTuple):
@@ -77,10 +76,11 @@ def _grouped(dtype: str, cache_dtype: str, width: int) -> Kernels:
         ring_bytes = stages * tile_tokens * width * 2
         return Config(GROUPED, dtype, cache_dtype, width, tile_tokens, stages, threads, ring_bytes + more_bytes + _KIB)
 
-    # A head of 256 takes twice the registers for its output, so its scores must take fewer.
+    # A tile's scores must fit the registers beside the output, and in the portable kernel beside widening fp8 too.
     wide = width == 256
     notes_and_queries = 19 * _KIB + (GROUPED.rows * width * 2 if wide else 0)
-    portable = config(tile_tokens=32 if wide else 128, stages=6 if wide else 3, threads=256, more_bytes=0)
+    tokens = 32 if wide else 64 if (width, cache_dtype) == (128, FP8) else 128
+    portable = config(tile_tokens=tokens, stages=GROUPED.rows // tokens + 2, threads=256, more_bytes=0)
     hopper = config(tile_tokens=64 if wide else 128, stages=4 if wide else 6, threads=384, more_bytes=notes_and_queries)
     return _kernels("gqa", portable, hopper, least_tma_page=16, value_width=width)
 
@@ -96,11 +96,11 @@ def _kernels(name: str, portable: Config, hopper: Config, least_tma_page: int, v
     # An fp8 tile is always gathered, so that each thread can widen just what it copied.
     by_tma = hopper.cache_dtype != FP8
     hopper = hopper._replace(box_tokens=hopper.tile_tokens // 4, least_tma_page=least_tma_page * by_tma)
-    merge_blocks = 2 if value_width <= 128 else 4
+    merge_blocks, merge_threads = (2, 256) if value_width <= 128 else (4, 128)  # all are resident at once
     merge = Variant(
         "attention/merge_splits.cuh",
-        f"merge_splits<{hopper.tiling}, {HALF_TYPES[hopper.dtype]}, {value_width}, {_MERGE_THREADS}, {merge_blocks}>",
-        _MERGE_THREADS,
+        f"merge_splits<{hopper.tiling}, {HALF_TYPES[hopper.dtype]}, {value_width}, {merge_threads}, {merge_blocks}>",
+        merge_threads,
         serves=Serves(hopper.dtype, hopper.width),
     )
     main = portable.variant(f"{name}_portable"), hopper.variant(f"sm90_{name}")

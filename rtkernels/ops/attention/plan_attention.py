@@ -87,7 +87,7 @@ class PlanAttention(Operation):
         nodes, heads = options.tree_shape[-1], Heads(options.heads, options.kv_heads)
         grid = Grid.choose(call.batch, nodes, heads, device)
         batch = grid.batch(call, call.sizes, tree_mask(None, nodes, options.window), nodes, heads, MAX_TOKENS)
-        return [Step(_VARIANTS[heads.tiling], grid.splits + 1, (batch, call.outputs["plan"]))]
+        return [Step(_VARIANTS[heads.tiling], grid.splits + 1, (batch, call.outputs["plan"], MAX_SPLITS + 1))]
 
     def reference(self, arrays: Sequence[Array], options: Purpose) -> Sequence[Array]:
         return [np.zeros((MAX_SPLITS + 1, 2), np.int32)]  # the CPU divides nothing

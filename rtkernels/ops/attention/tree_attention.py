@@ -16,7 +16,7 @@ class TreeAttention(GroupedAttention):
     name = "tree_attention"
     inputs = {**KEYS_AND_VALUES, **TREE, "sinks": SINKS}
 
-    def attend_on_cpu(self, arrays: Sequence[Array], options: Options, precision: type) -> tuple[Array, Array]:
+    def attend_on_cpu(self, arrays: Sequence[Any], options: Options, precision: type) -> tuple[Array, Array]:
         *paged_tree, _, sinks = arrays
         return reference.tree_attention(*paged_tree, **reference_keywords(options, sinks, precision))
 

@@ -45,7 +45,7 @@ class TreeMlaAttention(Attention):
         (pages, page_size, _), (page, token), chunks = cache.shape, byte_strides(cache), MLA_KEY_WIDTH // 64
         return TensorMap(cache, (64, page_size, chunks, pages), (token, 128, page), (64, config.box_tokens, chunks, 1))
 
-    def attend_on_cpu(self, arrays: Sequence[Array], options: Options, precision: type) -> tuple[Array, Array]:
+    def attend_on_cpu(self, arrays: Sequence[Any], options: Options, precision: type) -> tuple[Array, Array]:
         *paged_tree, _ = arrays
         keywords: dict[str, Any] = {"scale": options.scale, "cache_scale": options.k_scale, "precision": precision}
         return reference.tree_mla_attention(*paged_tree, **keywords)

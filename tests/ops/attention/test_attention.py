@@ -64,6 +64,9 @@ def test_a_plan_gives_the_same_bits_and_a_stale_one_is_still_right(random_case, 
     arrays = case.on_device()
     plan = case.plan(arrays[-2], arrays[-1])
     assert case.run(backend, arrays, plan=plan)[0].tobytes() == case.run(backend, arrays)[0].tobytes()
+    first = plan._cuts.numpy()
+    plan._cuts.fill(-1)
+    assert case.plan(arrays[-2], arrays[-1], out=plan)._cuts.numpy().tobytes() == first.tobytes()  # all is written
     assert case.plan(rk.to_device([40, 99999]), arrays[-1], out=plan) is plan
     case.check(*case.run(backend, arrays, plan=plan))
     with pytest.raises(ValueError, match=r"plan is .* 4 heads"):
@@ -155,14 +158,15 @@ def test_large_scores_that_keep_rising(random_case, backend):
     case.check(*case.run(backend))
 
 
-def test_where_values_cancel_the_error_is_small_beside_the_values(random_case, backend):
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_where_values_cancel_the_error_is_small_beside_the_values(random_case, backend, dtype):
     """Outliers of either sign in the values. Their mean is then far smaller than they are, and less exact."""
-    case, rng = random_case([300], 4, 4), np.random.default_rng(1)
+    case, rng = random_case([300], 4, 4, dtype=dtype), np.random.default_rng(1)
     values = case.caches[-1]
     values[..., :2] = 200 * rng.choice([-1, 1], values[..., :2].shape)
     case.q[..., :2] = 0
     error = np.linalg.norm(case.run(backend)[0].astype(float) - case.in_float64()[0], axis=-1)
-    assert (error <= TOLERANCE["bfloat16"] * 200 * 2**0.5).all() and error.any()
+    assert (error <= TOLERANCE[dtype] * 200 * 2**0.5).all() and error.any()
 
 
 @pytest.mark.parametrize("prefix_lens", [[20], [20, 9]])

@@ -1,3 +1,29 @@
 """This family's parts of the sanitizers' workload."""
 
-PARTS = ()
+import itertools
+
+from rtkernels.runtime.device import get_device
+from tests.ops.attention_cases import Case
+
+
+def _every_variant(backend):
+    shapes = (None, (3, 64), (1, 96), (1, 256))
+    for (dtype, page_size), fp8, kv in itertools.product((("bfloat16", 16), ("float16", 4)), (False, True), shapes):
+        case = Case.random([420, -1, 3], 9, 9 if kv else 5, page_size, dtype, kv=kv)
+        case = case.in_fp8() if fp8 else case
+        if kv:
+            case = (case.as_block(causal=fp8) if page_size == 4 else case).using(300, sinks=True, soft_cap=20.0)
+        o, lse = case.attend(*case.on_device(), return_lse=True, backend=backend)
+        case.check(o.numpy(), lse.numpy())
+
+
+def portable_attention_features():
+    _every_variant("portable")
+
+
+def hopper_attention_features():
+    if get_device().arch == "sm_90a":
+        _every_variant("hopper")
+
+
+PARTS = (portable_attention_features, hopper_attention_features)
