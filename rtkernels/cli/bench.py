@@ -53,7 +53,7 @@ def run(args: argparse.Namespace) -> int:
     if not args.plot.parent.is_dir() or args.plot.suffix not in (".png", ".svg", ".pdf"):
         raise ValueError(f"--plot is {args.plot}; it should be a .png, .svg or .pdf file in a folder that exists")
     texts = read_prompts(args.prompts) if args.prompts else list(_PROMPTS)
-    generating.check_arguments(args, "matplotlib")
+    generating.check_arguments(args, args.budgets or (), "matplotlib")
     from rtkernels.generation import loading
 
     device = loading.choose_device(args.device)

@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if not 0 <= args.temperature < math.inf:
         raise ValueError(f"--temperature is {args.temperature}; it should be 0 or more")
-    generating.check_arguments(args)
+    generating.check_arguments(args, [args.budget])
     import transformers
 
     from rtkernels.generation import Generator, loading

@@ -2,8 +2,10 @@
 
 import argparse
 import importlib.util
+from collections.abc import Iterable
 
 from rtkernels.dispatch.operation import integer
+from rtkernels.ops.recycle.build_tree_from_table import MAX_BUDGET as MAX_RECYCLING_BUDGET
 from rtkernels.ops.results import MAX_BUDGET
 
 
@@ -28,7 +30,10 @@ def budget(text: str) -> int | str:
     return text if text == "auto" else int(text)
 
 
-def check_arguments(args: argparse.Namespace, *needed: str) -> None:
+def check_arguments(args: argparse.Namespace, budgets: Iterable[int | str], *needed: str) -> None:
+    for one in budgets:
+        if one != "auto" and args.drafter == "recycle":
+            integer("a budget of the recycling drafter", one, 0, MAX_RECYCLING_BUDGET)
     integer("--max-new-tokens", args.max_new_tokens, 1, 2**31 - 1)
     if missing := [name for name in ("torch", "transformers", *needed) if not importlib.util.find_spec(name)]:
         raise ValueError(

@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Iterator, Mapping
 
 CPU_BUDGET = 7
 
@@ -10,6 +11,7 @@ _STAKE = 0.02
 """The share of plain decoding's time that may be lost on trees that don't pay."""
 _ADVANCE = 32
 """The tokens whose stake is there from the start."""
+_FIRST_SAMPLES, _STEPS_BETWEEN_SAMPLES = 2, 128
 _LEAST_YIELD, _FIRST_YIELD = 0.03, 0.25
 
 
@@ -48,6 +50,9 @@ class AutoBudget(FixedBudget):
         self.budgets = [0, *(nodes - 1 for nodes in sizes[-5:])]
         self.seconds: dict[int, dict[int, float]] = defaultdict(dict)
         """By the context's class, and by budget."""
+        self.due: dict[int, dict[int, int]] = defaultdict(lambda: dict.fromkeys(self.budgets, _FIRST_SAMPLES))
+        """Likewise, how many steps should be run just to time them. One delay mustn't rule a size out for good."""
+        self.steps = 0
         self.yield_ = _FIRST_YIELD
         self.balance = 0.0
 
@@ -61,18 +66,35 @@ class AutoBudget(FixedBudget):
         return rows if rows >= 64 else 0  # fewer aren't worth their launches
 
     def choose(self, context: int) -> int:
-        seconds = self.seconds[_class_of(context)]
-        if 0 not in seconds:
-            return 0
-        best, best_speed, cost = 0, 1.0, 1.0
-        for budget in self.budgets[1:]:
-            cost = seconds[budget] / seconds[0] if budget in seconds else cost * 1.05  # a hopeful guess, to try it once
+        seconds, due = self.seconds[_class_of(context)], self.due[_class_of(context)]
+        self.steps += 1
+        turn, wait = divmod(self.steps, _STEPS_BETWEEN_SAMPLES)
+        if not wait:
+            due[self.budgets[turn % len(self.budgets)]] = 1
+
+        best, best_speed = 0, 1.0
+        for budget, cost in self._costs(seconds) if 0 in seconds and not due[0] else ():
+            if 2 * (cost - 1) > self.balance:  # two steps are under way before the first is read
+                continue
             speed = (1 + max(self.yield_, _LEAST_YIELD) * math.log2(budget + 1)) / cost
-            if speed > best_speed and cost - 1 <= self.balance:
-                best, best_speed = budget, speed
-            if budget not in seconds:
+            if due[budget] and (budget in seconds or speed > best_speed):
+                best = budget
                 break
+            if budget in seconds and speed > best_speed:
+                best, best_speed = budget, speed
+        due[best] = max(due[best] - 1, 0)
         return best
+
+    def _costs(self, seconds: Mapping[int, float]) -> Iterator[tuple[int, float]]:
+        """Each tree's time in plain steps, up to the first that hasn't run, which is guessed from those before it."""
+        cost, rise = 1.0, 0.02
+        for budget in self.budgets[1:]:
+            if budget not in seconds:
+                yield budget, cost + 2 * rise
+                return
+            measured = min(seconds[budget] / seconds[0], 2 * cost)  # anything more was a delay
+            cost, rise = measured, max(measured - cost, 0) if budget > self.budgets[1] else rise
+            yield budget, cost
 
     def record(self, budget: int, context: int, seconds: float, mean_tokens: float, progress: int) -> None:
         times = self.seconds[_class_of(context)]

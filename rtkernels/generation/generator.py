@@ -1,12 +1,13 @@
 """Generator: tree speculative decoding behind transformers' `generate`."""
 
+import contextlib
 import functools
 import math
 import os
 import sys
 import threading
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -81,7 +82,7 @@ class Generator:
         self._max_batch, self._cache_dtype = integer("max_batch", max_batch, 1, MAX_BATCH), cache_dtype
         self._stepper: Stepper | None = None
         self._lock = threading.Lock()
-        with torch.inference_mode(False), torch.no_grad():
+        with self._modes():
             self._adopt_model()
             self.drafter = self._make_drafter(drafter)
         anatomy = self._target.anatomy
@@ -98,7 +99,7 @@ class Generator:
         why = f" ({self.path_reason})" if self.path_reason else ""
         return f"<Generator of {type(self.model).__name__} on the {self.path} path{why}>"
 
-    def generate(self, input_ids: Tensor, attention_mask: Tensor | None = None, **settings: Any) -> Any:
+    def generate(self, input_ids: Tensor | None = None, attention_mask: Tensor | None = None, **settings: Any) -> Any:
         """As `model.generate`: from `input_ids` and `attention_mask` [B, prompt], the int64 tokens [B, prompt + new].
 
         It also takes `presence_penalty`, `frequency_penalty` and `output_log_probs`.
@@ -113,7 +114,7 @@ class Generator:
         if strings and tokenizer is not None:
             criteria = [*(settings.get("stopping_criteria") or ()), transformers.StopStringCriteria(tokenizer, strings)]
             settings |= {"stop_strings": None, "stopping_criteria": transformers.StoppingCriteriaList(criteria)}
-        return self.model.generate(input_ids, custom_generate=self, **settings)
+        return self.model.generate(settings.pop("inputs", input_ids), custom_generate=self, **settings)
 
     def __call__(
         self,
@@ -146,7 +147,7 @@ class Generator:
                 generation_config, logits_processor, stopping_criteria, (~mask).sum(1), mask.shape[1]
             )
             settings.add_extras(presence_penalty, frequency_penalty, output_log_probs, generation_config)
-            with self._lock, torch.inference_mode(False), torch.no_grad():
+            with self._lock, self._modes():
                 transcript = self._decode(input_ids, mask, settings, generation_config, streamer)
         finally:
             if streamer is not None:
@@ -158,6 +159,12 @@ class Generator:
             return sequences
         log_probs = torch.tensor(transcript.log_probs[:, :new], device=input_ids.device) if output_log_probs else None
         return GeneratorOutput(sequences=sequences, log_probs=log_probs)
+
+    @contextlib.contextmanager
+    def _modes(self) -> Iterator[None]:
+        """Whatever the caller's are: our tensors outlive a call, and our kernels take one type."""
+        with torch.inference_mode(False), torch.no_grad(), torch.autocast(self._device.type, enabled=False):
+            yield
 
     def _decode(self, input_ids: Tensor, mask: Tensor, settings: Settings, config: Any, streamer: Any) -> Transcript:
         if self._weights != _addresses(self.model):
@@ -182,14 +189,15 @@ class Generator:
 
         if ((transcript.counts == transcript.limits) & (transcript.limits < settings.max_new_tokens)).any():
             warnings.warn(
-                f"a text reached the limit of {self._length_limit} tokens, and was ended there",
+                f"a text reached the limit of {self.max_length} tokens, and was ended there",
                 RtkernelsWarning,
                 stacklevel=5,
             )
         return transcript
 
     @property
-    def _length_limit(self) -> int:
+    def max_length(self) -> int:
+        """The most tokens that a text can have."""
         return self._max_length or self._target.anatomy.max_length
 
     def _limits(self, prompts: Sequence[Tensor], max_new_tokens: int) -> list[int]:
@@ -198,11 +206,11 @@ class Generator:
         if not 1 <= len(prompts) <= self._max_batch:
             raise ValueError(f"there are {len(prompts)} requests, and this Generator has max_batch={self._max_batch}")
         for row, prompt in enumerate(prompts):
-            if not 1 <= len(prompt) < self._length_limit:
-                raise ValueError(f"prompt {row} has {len(prompt)} tokens; it should have 1 to {self._length_limit - 1}")
+            if not 1 <= len(prompt) < self.max_length:
+                raise ValueError(f"prompt {row} has {len(prompt)} tokens; it should have 1 to {self.max_length - 1}")
             if prompt.is_floating_point() or prompt.min() < 0 or prompt.max() >= vocab_size:
                 raise ValueError(f"prompt {row} should hold integers from 0 to {vocab_size - 1}, the model's tokens")
-        return [min(max_new_tokens, self._length_limit - len(prompt)) for prompt in prompts]
+        return [min(max_new_tokens, self.max_length - len(prompt)) for prompt in prompts]
 
     def _budgets(self, batch: int, settings: Settings) -> FixedBudget:
         if self._budget is None and self._stream is not None:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import safetensors
 import torch
 import transformers
 from torch import Tensor
@@ -20,7 +21,10 @@ def choose_device(name: str | None) -> Any:
 
 def load_model(name: str, device: Any) -> tuple[Any, Any]:
     """The model and its tokenizer."""
-    model: Any = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=_dtype(device))
+    try:
+        model: Any = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=_dtype(device))
+    except safetensors.SafetensorError as error:
+        raise ValueError(f"the weights of {name} are damaged: {error}") from None
     return model.to(device), transformers.AutoTokenizer.from_pretrained(name)
 
 

@@ -1,5 +1,6 @@
 """Timing plain against tree decoding. All of it is greedy, and in wall time."""
 
+import math
 import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -35,9 +36,14 @@ def time_prompts(model: Any, prompts: Sequence[Tensor], new_tokens: int, **argum
 
 def time_transformers(model: Any, prompts: Sequence[Tensor], new_tokens: int, **settings: Any) -> Measurement:
     """The model's own `generate`. A step's time leaves out that of a call for one token."""
-    _generate(model.generate, prompts[0], 4, **settings)
-    firsts = sum(_generate(model.generate, prompt, 1, **settings)[1] for prompt in prompts)
-    counts, times = zip(*(_generate(model.generate, prompt, new_tokens, **settings) for prompt in prompts), strict=True)
+    limit = getattr(model.config.get_text_config(), "max_position_embeddings", math.inf)  # it wouldn't stop there
+
+    def run(prompt: Tensor, new: int) -> tuple[int, float]:
+        return _generate(model.generate, prompt, int(min(new, limit - prompt.shape[1])), **settings)
+
+    run(prompts[0], 4)
+    firsts = sum(run(prompt, 1)[1] for prompt in prompts)
+    counts, times = zip(*(run(prompt, new_tokens) for prompt in prompts), strict=True)
     return Measurement(1e3 * (sum(times) - firsts) / max(sum(counts) - len(prompts), 1), 1.0, sum(counts) / sum(times))
 
 

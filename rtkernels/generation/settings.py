@@ -167,7 +167,7 @@ def _read_processor(settings: Settings, processor: Any, padding: Tensor, prompt_
 def check_model_inputs(inputs: dict[str, Any], mask: Tensor) -> None:
     """`inputs` are what `generate` would pass to the model beside the tokens and `mask`, a bool CPU tensor."""
     for name, value in inputs.items():
-        if value is None or name in _MADE_BY_GENERATE:
+        if value is None or name in _MADE_BY_GENERATE or (isinstance(value, dict) and not value):
             continue
         if isinstance(value, transformers.Cache):
             honoured = not getattr(value, "_is_user_defined", False) and not value.get_seq_length()

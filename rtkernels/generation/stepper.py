@@ -1,6 +1,7 @@
 """Launching a batch's steps: eagerly on the CPU, and on a GPU as CUDA graphs whose tokens are read back later."""
 
 import contextlib
+import threading
 import time
 import warnings
 from collections import OrderedDict
@@ -130,18 +131,25 @@ class GraphStepper(Stepper):
 
 
 def _waits_for_the_gpu(work: Callable[[], object]) -> str | None:
-    """The first place where it does."""
-    earlier = torch.cuda.get_sync_debug_mode()
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
+    """The first place where it does. torch's switch is for the whole process, so other threads' waits are ignored."""
+    earlier, show, thread = torch.cuda.get_sync_debug_mode(), warnings.showwarning, threading.get_ident()
+    places = []
+
+    def note(message: Any, category: Any, filename: str, lineno: int, file: Any = None, line: Any = None) -> None:
+        if "synchroniz" not in str(message).lower():
+            show(message, category, filename, lineno, file, line)
+        elif threading.get_ident() == thread and "called a synchronizing" in str(message):
+            places.append(f"{filename}:{lineno}")
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings("always", ".*synchroniz")
+        warnings.showwarning = note
         try:
             torch.cuda.set_sync_debug_mode("warn")
             work()
         finally:
             torch.cuda.set_sync_debug_mode(earlier)
-    return next(
-        (f"{one.filename}:{one.lineno}" for one in caught if "called a synchronizing" in str(one.message)), None
-    )
+    return places[0] if places else None
 
 
 def _outcome(budget: int, emitted: Emitted, seconds: float) -> Outcome:

@@ -1,22 +1,28 @@
 """The results that hold tensors, as torch pytrees, so that they pass in and out of compiled and exported code."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch.utils import _pytree as pytree
 
 from rtkernels import Accepted, AttentionPlan, Tree
+from rtkernels.ops.attention.plan_attention import Purpose
 from rtkernels.ops.results import ACCEPTED_FIELDS, TREE_FIELDS
 
 
 def register() -> None:
     _register(Tree, list(TREE_FIELDS), "max_depth")
     _register(Accepted, list(ACCEPTED_FIELDS))
-    _register(AttentionPlan, ["_cuts"], "_made_for")
+    _register(AttentionPlan, ["_cuts"], "_made_for", from_json=_purpose)
 
 
-def _register(kind: type, tensors: Sequence[str], *constants: str) -> None:
-    """The class takes its tensors and then its constants."""
+def _purpose(context: Sequence[Any]) -> tuple[Any, ...]:
+    ((tree_shape, *rest),) = context
+    return (Purpose(tuple(tree_shape), *rest),)
+
+
+def _register(kind: type, tensors: Sequence[str], *constants: str, from_json: Callable[[Any], Any] = tuple) -> None:
+    """The class takes its tensors and then its constants. A saved program holds those as JSON."""
 
     def with_keys(result: Any) -> tuple[list[tuple[Any, Any]], tuple[Any, ...]]:
         leaves = [(pytree.GetAttrKey(name), getattr(result, name)) for name in tensors]
@@ -31,5 +37,7 @@ def _register(kind: type, tensors: Sequence[str], *constants: str) -> None:
         flatten,
         lambda leaves, context: kind(*leaves, *context),
         serialized_type_name=f"rtkernels.{kind.__name__}",
+        to_dumpable_context=list,
+        from_dumpable_context=from_json,
         flatten_with_keys_fn=with_keys,
     )

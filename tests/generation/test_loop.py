@@ -140,3 +140,17 @@ def test_auto_loses_little_when_nothing_is_accepted_and_gains_when_much_is(batch
     assert max(simulated_time(budgets, batch, lambda _: 1, cost) for _ in range(5)) < 105
     best = min(100 * cost(batch * (b + 1)) / cost(batch) / tokens_a_step(b + 1) for b in budgets.budgets)
     assert [simulated_time(budgets, batch, tokens_a_step, cost) for _ in range(2)][-1] < 1.12 * best
+
+
+@pytest.mark.parametrize("delayed", [{1}, {3}, {3, 4}, set(range(40))])
+def test_auto_gets_over_steps_that_were_delayed(delayed):
+    budgets, chosen = AutoBudget(1), []
+    for step in range(2000):
+        if step % 100 == 0:
+            budgets.start(100)
+        chosen.append(budget := budgets.choose(0))
+        tokens = 1 + 0.3 * math.log2(budget + 1)
+        budgets.record(
+            budget, 0, (1 + budget / 1000) * (50 if step in delayed and (budget or step < 2) else 1), tokens, tokens
+        )
+    assert chosen[-500:].count(127) > 480

@@ -41,6 +41,11 @@ def test_a_real_model():
         ("mamba", {}, "recurrent|linear_attention"),
         ("lfm2", {"layer_types": ["conv", "full_attention"]}, "conv layers"),
         ("llama4_text", {"attention_chunk_size": 16, "intermediate_size_mlp": 32, "num_local_experts": 2}, "chunked"),
+        (
+            "llama4_text",
+            {"layer_types": ["full_attention"] * 2, "intermediate_size_mlp": 32, "num_local_experts": 2},
+            "attn_temp",
+        ),
         ("bloom", {}, "attention interface"),
         ("llama", {"head_dim": 320}, "heads are 320 wide"),
         ("llama", {"dtype": torch.float64}, "it is torch.float64"),
@@ -63,12 +68,45 @@ def test_dropout_is_refused():
         Generator(tiny("gpt2").train())
 
 
-def test_a_hook_is_not_fused_away():
+@pytest.mark.parametrize("part", ["up_proj", "act_fn"])
+def test_a_hook_is_not_fused_away(part):
     model, inputs = tiny(), prompts(9)
-    model.model.layers[0].mlp.up_proj.register_forward_hook(lambda _, args, out: out.clamp(max=2))
+    getattr(model.model.layers[0].mlp, part).register_forward_hook(lambda _, args, out: out.clamp(max=2))
     generator = Generator(model)
-    assert (generator.path, generator.path_reason) == ("general", "a Linear has a hook")
+    assert generator.path == "general" and generator.path_reason.endswith("has a hook")
     assert torch.equal(generator.generate(**inputs, max_new_tokens=20), model.generate(**inputs, max_new_tokens=20))
+
+
+def test_a_multimodal_model_generates_from_text():
+    text = tiny("gemma3_text").config.to_dict()
+    vision = {
+        "hidden_size": 16,
+        "intermediate_size": 16,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 1,
+        "image_size": 28,
+        "patch_size": 14,
+    }
+    config = transformers.Gemma3Config(
+        text_config=text, vision_config=vision, mm_tokens_per_image=4, initializer_range=0.15
+    )
+    model, inputs = transformers.Gemma3ForConditionalGeneration(config).eval(), prompts(20)
+    assert torch.equal(
+        Generator(model).generate(**inputs, max_new_tokens=20), model.generate(**inputs, max_new_tokens=20)
+    )
+
+
+def test_a_window_that_only_transformers_cache_applies_limits_the_length():
+    assert Generator(tiny(sliding_window=9)).max_length == 9
+
+
+def test_a_model_made_in_inference_mode_and_called_under_autocast():
+    with torch.inference_mode():
+        model, inputs = tiny(), prompts(9)
+    wanted = model.generate(**inputs, max_new_tokens=9)
+    with torch.autocast("cpu"):
+        assert torch.equal(Generator(model).generate(inputs=inputs["input_ids"], max_new_tokens=9), wanted)
+    assert torch.equal(model.generate(**inputs, max_new_tokens=9), wanted)
 
 
 def test_merged_weights_are_held_once_and_still_save(tmp_path):

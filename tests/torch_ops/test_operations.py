@@ -89,6 +89,20 @@ def test_out_is_filled_and_returned(where):
     torch.testing.assert_close(tensors(out), tensors(wanted))
 
 
+def test_an_exported_program_takes_and_gives_pytrees_after_saving(tmp_path):
+    class Attend(torch.nn.Module):
+        def forward(self, args, plan):
+            return rkt.tree_attention(*args, scale=0.125, plan=plan), args[-1]
+
+    _, args, kwargs = next(sample for sample in samples("cpu") if "plan" in sample[2])
+    inputs = pytree.tree_map(torch.clone, (args, kwargs["plan"]))
+    program = torch.export.export(Attend(), inputs)
+    program.example_inputs = None  # which would be pickled
+    torch.export.save(program, tmp_path / "program.pt2")
+    o, tree = torch.export.load(tmp_path / "program.pt2").module()(*inputs)
+    assert torch.equal(o, Attend()(*inputs)[0]) and tree.max_depth == args[-1].max_depth
+
+
 def test_results_carry_no_gradient(where):
     logits = torch.randn(2, 50, device=where, requires_grad=True)
     assert not rkt.topk_log_probs(logits, 3)[0].requires_grad

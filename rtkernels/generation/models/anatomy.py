@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
+import transformers
 from torch import Tensor
 
 from rtkernels.generation.models.interface import attending_with
@@ -66,6 +67,10 @@ def examine(model: Any) -> Anatomy:
     for one, reversed_one in zip(forward.seen, backward.seen, strict=True):
         if not relative_errors(reversed_one.flip(1), one).median() <= (1e-3 if dtype == torch.float32 else 0.03):
             raise refusal(model, "a token's result depends on more than attention and position_ids")
+    # Where only transformers' own cache has a window, a long text's result depends on how much of it was the prompt.
+    for layer, cached in zip(forward.layers, transformers.DynamicCache(config=config).layers, strict=False):
+        if layer.window is None and cached.is_sliding:
+            max_length = min(max_length, cached.sliding_window)
     return Anatomy(forward.layers, forward.seen[-1].shape[-1], max_length, dtype, device, tokens, forward.seen[1])
 
 
@@ -95,6 +100,8 @@ def _check_declared(model: Any, config: Any) -> tuple[Any, Any]:
         raise refusal(model, "it has no language-model head; load it with AutoModelForCausalLM")
     if kinds or getattr(model, "_is_stateful", False):
         raise refusal(model, f"it has {' and '.join(sorted(kinds)) or 'recurrent'} layers")
+    if getattr(config, "attn_temperature_tuning", False):
+        raise refusal(model, "attn_temperature_tuning scales its queries by their place in its own cache")
     if len(devices) > 1:
         raise refusal(model, f"its weights lie on {' and '.join(sorted(map(str, devices)))}, not on one device")
     (device,) = devices

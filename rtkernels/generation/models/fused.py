@@ -75,7 +75,8 @@ def _norm(module: Any, x: Tensor, residual: Tensor | None = None) -> Tensor:
 
 def _merge(projections: Sequence[Any]) -> _Merged:
     weights, biases = [one.weight for one in projections], [one.bias for one in projections]
-    return _Merged(_join(weights), None if biases[0] is None else _join(biases))
+    with torch.inference_mode(weights[0].is_inference()):  # a parameter must stay the kind of tensor that it was
+        return _Merged(_join(weights), None if biases[0] is None else _join(biases))
 
 
 def _join(parameters: Sequence[Any]) -> Tensor:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 import rtkernels.torch as rkt
 from rtkernels.generation.cache import Pass
-from rtkernels.generation.models.anatomy import Anatomy, rope_settings
+from rtkernels.generation.models.anatomy import Anatomy, refusal, rope_settings
 from rtkernels.generation.models.interface import attending_with, swapped
 
 
@@ -27,13 +27,24 @@ class GeneralTarget:
         pass
 
     def hidden_states(self, tokens: Tensor, attention: Pass) -> Tensor:
-        return self._call(self.model.base_model, tokens, attention)[0]
+        """The head is given only the last token's, so a prompt's logits are never all made."""
+        taken = []
+
+        def take(_: Any, args: tuple[Tensor, ...]) -> Tensor:
+            taken.append(args[0])
+            return args[0][:, -1:]
+
+        with self.head.register_forward_pre_hook(take):
+            self._call(tokens, attention)
+        if len(taken) != 1 or taken[0].shape[:2] != tokens.shape:
+            raise refusal(self.model, "its logits don't come from one call of its output embeddings")
+        return taken[0]
 
     def logits(self, tokens: Tensor, attention: Pass) -> Tensor:
         """The model's own, since many scale or cap what their head gives."""
-        return self._call(self.model, tokens, attention).logits
+        return self._call(tokens, attention).logits
 
-    def _call(self, module: Any, tokens: Tensor, attention: Pass) -> Any:
+    def _call(self, tokens: Tensor, attention: Pass) -> Any:
         # Nodes beyond the model's last position are never accepted, but a table of positions has no row for them.
         positions = attention.positions.clamp(max=self.anatomy.max_length - 1).long()
         wanted = attention.layer_outputs
@@ -41,7 +52,7 @@ class GeneralTarget:
             for rope in self.changing_ropes:  # within max_length they don't change, and asking would wait for the GPU
                 stack.enter_context(swapped(rope, "rope_type", "default"))
                 stack.enter_context(swapped(rope, "inv_freq", rope.original_inv_freq.to(rope.inv_freq.device)))
-            output = module(
+            output = self.model(
                 input_ids=tokens.long(),
                 attention_mask=torch.ones_like(tokens),  # with none, some models wait for the GPU to look for padding
                 position_ids=positions,

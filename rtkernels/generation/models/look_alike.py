@@ -49,12 +49,13 @@ def differences(model: Any, anatomy: Anatomy) -> Iterator[str]:
                     yield f"{kind.__name__} uses {', '.join(sorted(new))}"
             elif kind is not getattr(torch.nn, role):
                 yield f"it has a {kind.__name__} where Llama has a {role}"
-            hooks = [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
-            if "forward" in vars(module) or any(not _is_transformers_own(hook) for hook in hooks):
-                yield f"a {kind.__name__} has a hook"
             for weight in module.parameters(recurse=False):
                 if type(weight) is not torch.nn.Parameter or weight.dtype != anatomy.dtype:
                     yield f"a {kind.__name__} has weights that aren't plain {anatomy.dtype}"
+        for module in model.modules():
+            hooks = [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
+            if "forward" in vars(module) or any(not _is_transformers_own(hook) for hook in hooks):
+                yield f"a {type(module).__name__} has a hook"
         yield from _differences_of_size(model, anatomy)
     except AttributeError as missing:
         yield f"{type(missing.obj).__name__} has no {missing.name}"
