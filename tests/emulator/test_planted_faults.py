@@ -18,11 +18,11 @@ FAULTS = {
         "",
         "proxy fence",
     ),
-    "no wait for a tile": (
+    "no wait for the keys": (
         "hopper",
-        "barriers.full[slot].wait(ring.lap);",
-        "",
-        "rows, first|arrivals|changed|deadlock",
+        "key_slot = kScores ? take(ring) : 0;",
+        "key_slot = ring.slot; if (kScores) ring.advance();",
+        "rows, first|arrivals|changed|deadlock|proxy fence|before its copies",
     ),
     "a tile freed early": (
         "hopper",
