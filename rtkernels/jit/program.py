@@ -4,6 +4,7 @@ import contextlib
 import copy
 import dataclasses
 import functools
+import itertools
 import json
 import os
 import re
@@ -31,6 +32,7 @@ _RESERVED = re.compile(
 # In the key, but not given to NVRTC. NVIDIA's headers must find their neighbours, and the user's lie in no folder as
 # far as NVRTC knows. A precompiled header is state from another compile, which the key doesn't cover.
 _LEFT_OUT = re.compile(r"--no-source-include|\s*--?pch")
+_FOR_A_TOOL = re.compile(r"\s*(-X[a-z]+|--?[a-z]+-options)")
 _EXPLICIT_INSTANTIATION = re.compile(rb"\btemplate\s+(?!\s|<)")
 _HOST_CODE = re.compile(
     r"considered a host|host (functions|variables) are not allowed|kernel launch|function main|__host__ function"
@@ -229,13 +231,24 @@ class _Unit:
 
     @functools.cached_property
     def _digests(self) -> dict[str, object]:
-        return self.sources.digests()
+        tools = [xxhash.xxh3_128_hexdigest(Path(name).read_bytes()) for name in _files_for_tools(self.options)]
+        return self.sources.digests() | ({"/tools": tools} if tools else {})
 
     def _preprocess(self) -> str:
         try:
             return self.run(b"#error the end\n").log
         except CompileError as error:
             return error.log
+
+
+def _files_for_tools(options: Sequence[str]) -> Iterator[str]:
+    """The files that options name to ptxas and NVRTC's other tools, as `-Xptxas=--apply-controls=tuned.bin` does."""
+    for before, option in itertools.pairwise(options):
+        if _FOR_A_TOOL.match(option) or _FOR_A_TOOL.fullmatch(before):
+            words = (
+                word for part in option.split(",") for word in (*re.split(r"[\s=]", part), part.rpartition("=")[2])
+            )
+            yield from filter(os.path.isfile, dict.fromkeys(word.strip("\"'@") for word in words))
 
 
 def _is_missing_file(error: CompileError) -> bool:

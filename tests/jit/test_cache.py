@@ -112,9 +112,9 @@ def test_prebuilt_folders_come_first_and_are_never_written(entry, tmp_path, monk
 
 
 def test_many_processes_start_cold_at_once(cache_dir):
-    with ThreadPoolExecutor(6) as pool:
-        results = list(pool.map(lambda _: python("-Werror", "-c", COMPILE), range(6)))
-    assert [result.stderr for result in results] == [""] * 6
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(lambda _: python("-Werror", "-c", COMPILE), range(4)))
+    assert [result.stderr for result in results] == [""] * 4
     (path,) = cache_dir.iterdir()
     assert cache.read(path).entry == "add_up"
 

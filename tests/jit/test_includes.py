@@ -136,6 +136,18 @@ def test_options_that_read_files_are_refused(write, options):
         Program(write({"k.cuh": ""}), "k", options=options)
 
 
+@pytest.mark.parametrize(
+    "options", [["-Xptxas=--apply-controls=FILE"], ["--ptxas-options=-O2,--apply-controls,FILE"], ["-Xptxas", "FILE"]]
+)
+def test_a_file_that_an_option_names_to_a_tool_is_in_the_key(write, options):
+    def key(content):
+        tuned = str(write({"tuned.bin": content}))
+        named = [option.replace("FILE", tuned) for option in options]
+        return Program(write({"k.cuh": ""}), "", options=named).key("sm_80")
+
+    assert key("1") != key("2") and key("1") == key("1")
+
+
 def random_graph(rng, root):
     """Files by path, the first being the main one, with the include folders and options that go with them."""
     folders = [root / name for name in ("src", "src/sub", "one", "one/sub", "two é")]
