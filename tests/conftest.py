@@ -36,6 +36,8 @@ call("cuMemGetInfo_v2", ctypes.byref(free), ctypes.byref(total))
 print(major.value, minor.value, free.value)
 """
 
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # there is a worker for each core already
+
 
 def pytest_addoption(parser):
     parser.addoption("--require-gpu", action="store_true", help="fail, rather than skip, when the GPU won't do")

@@ -1,5 +1,6 @@
 """A short run of every kernel, for the sanitizers: `python -m tests.debug.workload [PART ...]`.
 
+A family may add parts in its own tests/ops/FAMILY/workload.py.
 Sizes are odd, and no output is filled beforehand, so that a stray or missing access shows.
 """
 
@@ -31,6 +32,8 @@ def trees():
         tree = rk.build_tree(*draft, budget)
         rk.accept_tree(tree, tree.tokens, stop_tokens=[7]).numpy()
         tree.numpy()
+    text, lengths, remaining = (rk.to_device(values, "int32") for values in (np.zeros((2, 7)), [5, -1], [3, 0]))
+    rk.append_tokens(rk.accept_tree(tree, tree.tokens), text, lengths, remaining)
     rk.tree_from_parents(tree.tokens, tree.parents).numpy()
     ties = rk.empty((1, 6, 40)).fill(0)  # no cutoff separates these
     rk.build_tree(ties, ties.view("int32"), 40).numpy()

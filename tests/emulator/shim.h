@@ -11,6 +11,7 @@
 #define __global__
 #define __device__
 #define __shared__
+#define __constant__
 #define __grid_constant__
 #define __forceinline__ inline
 #define __launch_bounds__(...)
@@ -99,15 +100,9 @@ template <class T, class U> T atomicMax(T* at, U v) { T old = *at; *at = std::ma
 template <class T, class U> T atomicExch(T* at, U v) { T old = *at; *at = v; return old; }
 template <class T, class U, class V> T atomicCAS(T* at, U is, V v) { T old = *at; if (old == T(is)) *at = v; return old; }
 inline bool __any_sync(unsigned, bool v) { return __ballot_sync(~0u, v); }
-inline bool __all_sync(unsigned, bool v) { return !__ballot_sync(~0u, !v); }
-template <class T> T __reduce_or_sync(unsigned, T v) { return emulator::reduce(v, std::bit_or<T>()); }
-template <class T> unsigned __match_any_sync(unsigned, T v) { auto all = emulator::gather(v); unsigned m = 0; for (int l = 0; l < 32; ++l) m |= unsigned(all[l] == v) << l; return m; }
-inline void __threadfence() {}
 inline float __fmul_rn(float a, float b) { return a * b; }
 inline float __fadd_rn(float a, float b) { return a + b; }
 inline float __fdiv_rn(float a, float b) { return a / b; }
-inline int __float_as_int(float v) { return std::bit_cast<int>(v); }
-inline float __int_as_float(int v) { return std::bit_cast<float>(v); }
 
 template <class T> T min(T a, T b) { return b < a ? b : a; }
 template <class T> T max(T a, T b) { return a < b ? b : a; }
@@ -128,8 +123,6 @@ inline float __double2float_ru(double v) { float f = v; return f < v ? nextafter
 // clang-format on
 
 #include "floats.h"
-#include "logits.h"
 #include "layers.h"
-#include "recycle.h"
 #include "mma.h"
 #include "sm90.h"

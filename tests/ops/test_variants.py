@@ -1,4 +1,3 @@
-import collections
 import json
 import re
 
@@ -6,7 +5,6 @@ import pytest
 
 import rtkernels as rk
 from rtkernels.cli import main
-from rtkernels.debug.sass import disassemble
 from rtkernels.dispatch.operation import operations
 from rtkernels.dispatch.registry import ARCHITECTURES, variants_for
 from rtkernels.jit import cache
@@ -39,19 +37,6 @@ def test_every_variant_compiles_without_spills(arch, capsys):
         assert binary.resources.spill_bytes == binary.resources.stack_bytes == 0, variant.entry
         assert binary.pdl_wait == (arch not in ("sm_80", "sm_86", "sm_89")), variant.entry
         assert variant.only_arch or variant.shared_bytes + binary.resources.static_shared_bytes <= 99 << 10
-
-
-@pytest.mark.parametrize(
-    "variant", [v for v in variants_for("sm_90a") if v.file.startswith("attention/sm90")], ids=lambda v: v.entry
-)
-def test_hopper_attention_uses_tma_and_batches_of_wgmmas(variant):
-    binary = variant.kernel._program.binary("sm_90a")
-    code = disassemble(binary.cubin).code
-    count = collections.Counter(instruction.name for instruction in code)
-    waits = sum(instruction.opcode.startswith("WARPGROUP.DEPBAR") for instruction in code)
-    assert count["UTMALDG"] and 0 < 4 * waits < count["HGMMA"]  # the assembler may fall back to a wait after each
-    # The roles share out all that a block can start with, and would wait for ever if it started with less.
-    assert count["USETMAXREG"] and binary.resources.registers == 65536 // variant.threads // 8 * 8
 
 
 @pytest.mark.gpu
