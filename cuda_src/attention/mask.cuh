@@ -12,7 +12,7 @@ struct TokenRange {
   int begin, end;
 
   __device__ bool empty() const { return begin >= end; }
-  __device__ bool holds(int token) const { return begin <= token && token < end; }
+  __device__ bool holds(int token) const { return (begin <= token) & (token < end); }
   __device__ bool covers(int first, int count) const { return begin <= first && first + count <= end; }
 
   // Bit i says whether it holds token `first` + i.

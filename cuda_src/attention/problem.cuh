@@ -53,17 +53,17 @@ struct Problem {
     tile.template copy_rows<kCount>(row & -kCount, query(rows, row), row < rows.live_rows, columns());
   }
 
-  // -1 outside the segment's tokens. An int32 isn't looked at here, so that its load can stay in flight.
+  // -1 outside the segment's tokens, or for an int64 that needs its high word. The low word isn't looked at here, so
+  // that its load can stay in flight. Nor is there a branch, which would keep the work on its two sides from
+  // overlapping.
   __device__ int page_of(const Segment<Tiling>& segment, int token) const {
     const i64 at = u32(segment.request) * block_table.stride[0] + u32(token >> page_shift);
-    const bool wanted = segment.tokens.holds(token);
-    int page = -1;
-    if (block_table.bytes == 8) {
-      if (wanted) page = min(static_cast<const u64*>(block_table.data)[at], u64(~0u));
-    } else if (wanted) {
-      page = static_cast<const int*>(block_table.data)[at];
-    }
-    return page;
+    const int* words =
+        reinterpret_cast<const int*>(static_cast<const u8*>(block_table.data) + at * u32(block_table.bytes));
+    // Only a window can begin within a tile.
+    const bool wanted = Tiling::kGrouped ? segment.tokens.holds(token) : token < segment.tokens.end;
+    const int high = wanted & (block_table.bytes == 8) ? words[1] : 0;
+    return wanted & (high == 0) ? words[0] : -1;
   }
 
   __device__ int offset_in_page(int token) const { return token & ((1 << page_shift) - 1); }
