@@ -13,7 +13,7 @@ struct TokenRange {
 
   __device__ bool empty() const { return begin >= end; }
   __device__ bool holds(int token) const { return (begin <= token) & (token < end); }
-  __device__ bool covers(int first, int count) const { return begin <= first && first + count <= end; }
+  __device__ bool covers(int first, int count) const { return (begin <= first) & (first + count <= end); }
 
   // Bit i says whether it holds token `first` + i.
   __device__ u32 bits(int first) const { return ones_from(begin - first) & ~ones_from(end - first); }

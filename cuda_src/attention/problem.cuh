@@ -113,8 +113,10 @@ struct TileRange {
       : first(u32(segment.tokens.begin) / C::kTileTokens), end(ceil_div<u32>(segment.tokens.end, C::kTileTokens)) {}
 };
 
+// For a segment's unmasked tokens. MLA has no window, so there they begin at 0.
 template <class C>
 __device__ bool covers_tile(TokenRange tokens, int tile) {
+  if constexpr (!C::Tiling::kGrouped) return tile < int(u32(tokens.end) / C::kTileTokens);
   return tokens.covers(tile * C::kTileTokens, C::kTileTokens);
 }
 
