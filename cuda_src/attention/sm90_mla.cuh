@@ -80,6 +80,7 @@ struct HopperMla {
         const bool masked = is_masked(segment, tile);
         const int mask_row = unhoisted(threadIdx.x) % kWarpgroup / 2;
         const u32 sees = masked ? segment.visible(problem.batch, mask_row, tile * C::kTileTokens).word[0] : 0;
+        const int next_page = problem.page_of(segment, token + C::kTileTokens);  // not queued behind the copies
         Latents& to = feed.acquire();
         if (masked && lane_id() % 2 == 0) visible[feed.ring.slot][mask_row] = sees;
         const u64 policy = l2_policy(problem.batch.units_per_request.value == 1);
@@ -90,12 +91,11 @@ struct HopperMla {
             feed.full().arrive(2 * kWarp - 1);  // the rest of this warp's arrivals
           }
           feed.advance();
-          token += C::kTileTokens, page = problem.page_of(segment, token);
         } else {
           problem.template copy_tokens<8>(to, problem.keys, 0, token, page, policy);
-          token += C::kTileTokens, page = problem.page_of(segment, token);
           feed.template commit_gathered<Cache>();
         }
+        token += C::kTileTokens, page = next_page;
       }
     });
     feed.finish();
