@@ -43,30 +43,35 @@ def main() -> int:
     args.out.mkdir(parents=True, exist_ok=True)
     for suite in args.suite:
         path = args.out / f"{suite}.json"
-        if not args.redraw:
+        if args.redraw:
+            saved = json.loads(path.read_text())
+            machine, rows = saved["machine"], [Row(**row) for row in saved["rows"]]
+        else:
             try:
-                path.write_text(json.dumps(_run(suite, Peers(not args.no_peers)), indent=1) + "\n")
+                machine, rows = _run(suite, Peers(not args.no_peers))
             except NoDeviceError as error:
                 parser.error(f"{error}, and the benchmark needs a GPU")
-        saved = json.loads(path.read_text())
-        rows = [Row(**row) for row in saved["rows"]]
-        print(f"\n{suite}: {', '.join(f'{name} {value}' for name, value in saved['machine'].items())}")
+            _save(path, machine, rows)
+        print(f"\n{suite}: {', '.join(f'{name} {value}' for name, value in machine.items())}")
         _print(rows)
         if suite in plot.PANELS and importlib.util.find_spec("matplotlib"):
-            plot.draw(suite, rows, saved["machine"]["gpu"], path.with_suffix(".png"))
+            plot.draw(suite, rows, machine["gpu"], path.with_suffix(".png"))
     return 0
 
 
-def _run(suite: str, peers: Peers) -> dict[str, object]:
+def _run(suite: str, peers: Peers) -> tuple[dict[str, str], list[Row]]:
     machine = {"gpu": get_device().name, "nvrtc": nvrtc.version().split()[0], "python": sys.version.split()[0]}
     pynvml.nvmlInit()
     machine["driver"] = pynvml.nvmlSystemGetDriverVersion()
     rows = list(importlib.import_module(f"tools.benchmark.{suite}").rows(peers))
     machine |= {name: sys.modules[name].__version__ for name in ("torch", "cupy", "triton") if name in sys.modules}
-    rounded = json.loads(
-        json.dumps([dataclasses.asdict(row) for row in rows]), parse_float=lambda text: round(float(text), 3)
-    )
-    return {"machine": machine, "rows": rounded}
+    return machine, rows
+
+
+def _save(path: Path, machine: dict[str, str], rows: list[Row]) -> None:
+    measured = [{name: value for name, value in dataclasses.asdict(row).items() if name != "target"} for row in rows]
+    rounded = json.loads(json.dumps(measured), parse_float=lambda text: round(float(text), 3))
+    path.write_text(json.dumps({"machine": machine, "rows": rounded}, indent=1) + "\n")
 
 
 def _print(rows: list[Row]) -> None:
