@@ -7,77 +7,17 @@
 //   PDL     touches no global memory before its wait. It writes metadata, so it doesn't trigger
 #pragma once
 
-#include <rtkernels/pdl.cuh>
-
-#include "tree.cuh"
+#include "given_shape.cuh"
 
 namespace rtkernels::tree {
-
-// The node's depth, or max_depth + 1 if it is deeper.
-template <int kNodes>
-__device__ int depth_of(const Links<kNodes>& links, int node, int max_depth) {
-  int depth = 0;
-  for (; node > 0 && depth <= max_depth; node = links.parent[node]) ++depth;
-  return depth;
-}
 
 template <int kThreads, int kNodes, int kSharedBytes>
 __global__ void __launch_bounds__(kThreads)
     tree_from_parents(Indices tokens, Indices parents, Indices sizes, const __grid_constant__ Tree tree, int nodes,
                       int max_depth) {
-  struct Shared {
-    u32 mask_tile[8192];
-    Links<kNodes> links;
-    int first_orphan, first_too_deep, status;
-  };
-  auto& shared = shared_memory<Shared, kSharedBytes>();
-  auto& links = shared.links;
   const int request = blockIdx.x;
-  const TreeWriter writer = {tree, request, nodes, shared.status};
-
-  links.template clear<kThreads>(nodes);
-  if (threadIdx.x == 0) shared.first_orphan = shared.first_too_deep = nodes, shared.status = 0;
-  __syncthreads();
-  pdl_wait();
-
-  const i64 asked = sizes(request);
-  int size = clamp(asked, 1, nodes);
-  if (asked != size && threadIdx.x == 0) atomicOr(&shared.status, kBadCount);
-  block_for<kThreads>(0, size, [&](int i) {
-    const i64 parent = parents(request, i);
-    if (i == 0 ? parent == -1 : 0 <= parent && parent < i) {
-      links.parent[i] = parent;
-    } else {
-      atomicOr(&shared.status, kBadParent);
-      if (i > 0) atomicMin(&shared.first_orphan, i);
-    }
-  });
-  __syncthreads();
-
-  size = min(size, shared.first_orphan);
-  block_for<kThreads>(0, size, [&](int i) {
-    if (depth_of(links, i, max_depth) <= max_depth) return;
-    atomicOr(&shared.status, kTooDeep);
-    atomicMin(&shared.first_too_deep, i);
-  });
-  __syncthreads();
-
-  size = min(size, shared.first_too_deep);
-  block_for<kThreads>(0, nodes, [&](int i) {
-    if (i >= size) {
-      links.parent[i] = -1;
-      return;
-    }
-    writer.node(i, tokens(request, i), depth_of(links, i, max_depth), 0.0f);
-    if (i == 0) return;
-    const int parent = links.parent[i];
-    int elder = i - 1;
-    while (elder > parent && links.parent[elder] != parent) --elder;
-    (elder > parent ? links.next_sibling[elder] : links.first_child[parent]) = i;
-  });
-  __syncthreads();
-  writer.small_mask<kThreads>(links, size);
-  writer.finish<kThreads>(links, size, shared.mask_tile);
+  write_given_shape<kThreads, kNodes, kSharedBytes>(
+      tokens, tree, nodes, max_depth, [&] { return sizes(request); }, [&](int i) { return parents(request, i); });
 }
 
 }  // namespace rtkernels::tree

@@ -38,3 +38,10 @@ def accepted_to_sglang(counts: Array, path: Array, tokens: Array, nodes: int) ->
     predicts = np.zeros(len(path) * nodes, np.int32)
     predicts[accept_index[visited]] = tokens[visited]
     return [predicts, accept_index, counts - 1]
+
+
+def shape_of_mask(mask: Array) -> tuple[Array, Array]:
+    """The parents and the sizes."""
+    sees = mask != 0
+    parents = np.where(np.tril(sees, -1), np.arange(mask.shape[-1]), -1).max(-1)
+    return parents, 1 + np.diagonal(sees, axis1=-2, axis2=-1)[..., 1:].sum(-1)

@@ -90,7 +90,7 @@ def hopper_attention():
 def layouts():
     draft = [rk.to_device(DRAFTS[name][7:9]) for name in ("log_probs", "token_ids")]
     tree, lens = rk.build_tree(*draft, 36), rk.to_device([3, 5])
-    formats.dense_mask(tree).numpy()
+    formats.tree_from_mask(formats.dense_mask(tree)).mask.numpy()
     for dtype in ("bfloat16", "float32", "float64"):
         formats.additive_mask(tree, 5, dtype).numpy()
     formats.to_sglang(tree, lens)

@@ -4,7 +4,7 @@ import pytest
 
 import rtkernels as rk
 from rtkernels import formats
-from tests.support import DRAFTS, late_copy
+from tests.support import DRAFTS, assert_same, late_copy
 
 ROWS, NODES, PREFIX_LENS = [0, 8, 13], 41, np.array([5, -1, 130])
 TREE = rk.build_tree(
@@ -25,6 +25,44 @@ def on_device(tree):
 
 def test_dense_mask(device):
     np.testing.assert_array_equal(formats.dense_mask(TREE, device=device), SEES, strict=True)
+
+
+@pytest.mark.parametrize("nodes", [1, 2, 33, 200])
+def test_tree_from_mask_undoes_dense_mask(device, nodes):
+    rng = np.random.default_rng(nodes)
+    parents = np.ceil(rng.random((3, nodes)) * np.arange(nodes)).astype(int) - 1
+    tokens, sizes = rng.integers(999, size=(3, nodes)), [nodes, 1, (nodes + 1) // 2]
+    tree = rk.tree_from_parents(tokens, parents, sizes=sizes, device="cpu")
+    mask = formats.dense_mask(tree, device="cpu")
+    assert_same(formats.tree_from_mask(mask, tokens=tokens, device=device), tree)
+    alone = formats.tree_from_mask(255 * mask[0].view(np.uint8), device=device)
+    assert alone.parents.tolist() == parents[0].tolist() and not alone.tokens.any()
+
+
+def test_an_empty_mask_is_a_lone_root(device):
+    tree = formats.tree_from_mask(np.zeros((2, 5, 5), bool), device=device)
+    assert (tree.sizes.tolist(), tree.status.tolist()) == ([1, 1], [0, 0])
+
+
+@pytest.mark.parametrize(
+    ("mask", "arguments", "message"),
+    [
+        (np.eye(3, dtype=bool), {}, r"no tree's.*parents\[1\] is -1"),
+        (np.tri(4, dtype=bool), {"max_depth": 2}, "no tree's.*deeper than"),
+        (np.ones((3, 4), bool), {}, r"should be \[B, N, N\]"),
+        (np.tri(3, dtype=bool), {"tokens": [1, 2]}, "a token for each node"),
+    ],
+)
+def test_a_mask_that_is_no_trees_is_refused(device, mask, arguments, message):
+    with pytest.raises(ValueError, match=message):
+        formats.tree_from_mask(mask, **arguments, device=device)
+
+
+def test_on_the_device_a_tree_ends_before_a_node_with_no_parent(cuda):
+    mask = np.tri(5, dtype=bool)
+    mask[3, :3] = False
+    tree = formats.tree_from_mask(rk.to_device(mask))
+    assert tree.parents.numpy().tolist() == [-1, 0, 1, -1, -1] and tree.status.numpy() != 0
 
 
 @pytest.mark.parametrize("dtype", ["float16", ml_dtypes.bfloat16, np.float32, float])

@@ -10,7 +10,7 @@ from tests.support import DRAFTS, KERNELS, assert_same, late_copy
 
 on_hopper = pytest.mark.gpu(capability=(9, 0))
 WRITE_METADATA = """build_tree build_tree_from_pairs build_tree_from_table tree_from_parents trim_tree tree_slots
-accept_tree append_tokens compact_kv dense_mask to_sglang accepted_to_sglang"""
+accept_tree append_tokens compact_kv dense_mask tree_from_mask to_sglang accepted_to_sglang"""
 DRAFT = [DRAFTS["log_probs"][8:10], DRAFTS["token_ids"][8:10], DRAFTS["root_tokens"][8:10], np.array([9, 999], "i")]
 
 
@@ -30,6 +30,8 @@ def cases():
         targets = np.take_along_axis(tree.tokens, np.maximum(tree.first_child, 0), 1)
         yield accept, [tree.tokens, tree.parents, tree.sizes, targets, np.array([2, 9], "i")]
     yield lambda *a, **where: rk.tree_from_parents(*a[:2], sizes=a[2], **where), [tree.tokens, tree.parents, tree.sizes]
+    mask = rk.formats.dense_mask(build(63)(*DRAFT, device="cpu"), device="cpu")
+    yield lambda words, **where: rk.formats.tree_from_mask(words.view(np.uint8), **where), [mask.view(np.int32)]
 
 
 @on_hopper

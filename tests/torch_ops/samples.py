@@ -67,6 +67,8 @@ def samples(where, batch=3):
         ("tree_attention", (q, keys, values, table, lens, tree), {"scale": 0.125, "return_lse": True}),
         ("tree_mla_attention", (normal(batch, NODES, 2, 576), latents, table, lens, tree), {"scale": 0.05}),
         ("dense_mask", (tree,), {}),
+        ("tree_from_mask", (rkt.dense_mask(tree),), {"tokens": tree.tokens}),
+        ("tree_from_mask", (rkt.dense_mask(tree).view(torch.uint8),), {}),
         ("additive_mask", (tree, 5, torch.bfloat16), {}),
         ("to_sglang", (tree, lens), {}),
         ("accepted_to_sglang", (accepted, tree), {}),

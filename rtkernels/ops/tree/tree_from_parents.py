@@ -91,6 +91,10 @@ def check_tree_values(parents_name: str, parents: Array, sizes_name: str, sizes:
     return used
 
 
+def check_max_depth(max_depth: int | None, nodes: int) -> int:
+    return min(max(nodes - 1, 0), MAX_DEPTH) if max_depth is None else integer("max_depth", max_depth, 0, MAX_DEPTH)
+
+
 OPERATION = TreeFromParents()
 
 
@@ -110,7 +114,7 @@ def tree_from_parents(
     No node may be deeper than `max_depth`, by default min(N - 1, 64).
     """
     nodes = (shape_of("tokens", tokens) or (1,))[-1]
-    depth = min(max(nodes - 1, 0), MAX_DEPTH) if max_depth is None else integer("max_depth", max_depth, 0, MAX_DEPTH)
+    depth = check_max_depth(max_depth, nodes)
     inputs = (tokens, parents, nodes if sizes is None else sizes)
     arrays = run(OPERATION, inputs, Options(depth), out, stream, device)
     return as_tree(arrays, depth, out)
