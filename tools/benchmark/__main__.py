@@ -27,6 +27,7 @@ SUITES = (
     "step",
     "generation",
     "dflash",
+    "sglang",
     "host",
     "warmup",
     "debugging",

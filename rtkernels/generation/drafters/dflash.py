@@ -11,10 +11,7 @@ from rtkernels import Accepted, Tree
 from rtkernels.generation.drafters.dflash_checkpoint import DFlashConfig, Name, read_config, read_weights
 from rtkernels.generation.drafters.dflash_network import Network, Places
 from rtkernels.generation.drafters.protocol import Requests, TargetOutput
-
-GREEDY_TEMPERATURE = 0.5
-"""A greedy target picks the drafter's favourite more often than its probability says, so the scores are sharpened: by
-this temperature at 0, and less and less up to a target's temperature of 1."""
+from rtkernels.torch.drafts import draft_temperature
 
 
 class DFlashDrafter:
@@ -55,7 +52,7 @@ class DFlashDrafter:
 
     def draft(self, requests: Requests, budget: int) -> Tree:
         roots, hidden, logits = self.predict(requests)
-        temperature = GREEDY_TEMPERATURE + (1 - GREEDY_TEMPERATURE) * requests.temperature
+        temperature = draft_temperature(requests.temperature)
         if self._network.selector is None:
             return rkt.build_tree_from_logits(logits, budget, root_tokens=roots, temperature=temperature)
         log_probs, tokens = self._network.selector.pairs(hidden, logits, roots, temperature)

@@ -1,0 +1,112 @@
+"""A whole step of SGLang's Engine with dummy weights: our backend beside its Triton one. Skipped without SGLang."""
+
+import contextlib
+import importlib.util
+import json
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from tools.benchmark.measure import ROOT, Peers, Row
+from tools.benchmark.sglang_engine import CONTEXTS, MARK
+
+LENGTH = CONTEXTS[-1] + 1024
+_SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
+TARGETS = {
+    "Qwen3-8B": ("qwen3", (4096, 12288, 36, 32, 8), {"vocab_size": 151936, "head_dim": 128}),
+    # An eighth of its heads, dense width and vocabulary.
+    "Kimi K2, 4 layers of one rank": (
+        "deepseek_v2",
+        (7168, 2304, 4, 8, 8),
+        {"vocab_size": 20480, "q_lora_rank": 1536, "first_k_dense_replace": 4, "moe_layer_freq": 1},
+    ),
+}
+DRAFTER = (1024, 4096, 1, 8, 8)
+_CLASSES = {"qwen3": "Qwen3ForCausalLM", "deepseek_v2": "DeepseekV2ForCausalLM"}
+_LOOPBACK = {
+    "SGLANG_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+    "HF_HUB_OFFLINE": "1",
+}
+ARGUMENTS = {
+    "host": "127.0.0.1",
+    "load_format": "dummy",
+    "dtype": "bfloat16",
+    "skip_tokenizer_init": True,
+    "sampling_backend": "pytorch",
+    "grammar_backend": "none",
+    "mem_fraction_static": 0.95,
+    "max_total_tokens": LENGTH + 4096,
+    "chunked_prefill_size": 4096,
+    "max_running_requests": 1,
+    "cuda_graph_bs_decode": [1],
+    "cuda_graph_backend_prefill": "disabled",
+    "speculative_algorithm": "STANDALONE",
+    "speculative_num_steps": 5,
+    "speculative_eagle_topk": 8,
+    "speculative_num_draft_tokens": 32,
+}
+
+
+def rows(peers: Peers) -> Iterator[Row]:
+    if not importlib.util.find_spec("sglang"):
+        return
+    backends = ("rtkernels", "triton") if peers.wanted else ("rtkernels",)
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
+        engines = {
+            (name, backend): stack.enter_context(_start(Path(folder, name, backend), name, backend))
+            for name in TARGETS
+            for backend in backends
+        }
+        for engine in engines.values():  # they start side by side, and are timed in turn
+            _reply(engine)
+        times = {key: _reply(engine, "go\n") for key, engine in engines.items()}
+    for name in TARGETS:
+        for at, context in enumerate(CONTEXTS):
+            beside = {"Triton": times[name, "triton"][at]} if peers.wanted else {}
+            ours = times[name, "rtkernels"][at]
+            yield Row(f"SGLang's step, {name}", f"context {context}", ours, "ms", beside.get("Triton"), peers=beside)
+
+
+def _start(folder: Path, name: str, backend: str) -> subprocess.Popen[str]:
+    kind, sizes, more = TARGETS[name]
+    arguments = ARGUMENTS | {
+        "attention_backend": backend,
+        "model_path": _save_config(folder / "target", kind, sizes, **more),
+        "speculative_draft_model_path": _save_config(
+            folder / "drafter", "qwen3", DRAFTER, vocab_size=more["vocab_size"]
+        ),
+        "port": _free_port(),
+        "nccl_port": _free_port(),
+    }
+    command = [sys.executable, "-m", "tools.benchmark.sglang_engine", json.dumps(arguments)]
+    pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    return subprocess.Popen(command, cwd=ROOT, env=os.environ | _LOOPBACK, text=True, start_new_session=True, **pipes)
+
+
+def _save_config(folder: Path, kind: str, sizes: tuple[int, ...], **more: Any) -> str:
+    import transformers
+
+    more |= dict(zip(_SIZES, sizes, strict=True), architectures=[_CLASSES[kind]], max_position_embeddings=LENGTH)
+    transformers.AutoConfig.for_model(kind, **more).save_pretrained(folder)
+    return str(folder)
+
+
+def _free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return int(server.getsockname()[1])
+
+
+def _reply(engine: subprocess.Popen[str], line: str = "") -> Any:
+    assert engine.stdin and engine.stdout
+    print(line, end="", file=engine.stdin, flush=True)
+    for said in engine.stdout:
+        if said.startswith(MARK):
+            return json.loads(said.removeprefix(MARK))
+    raise SystemExit("an Engine stopped before it answered")
