@@ -16,6 +16,7 @@ PROMPTS = [
 CALLS = [ask(PROMPTS, NEW_TOKENS), ask(PROMPTS[1:2], NEW_TOKENS)]
 TREE = {"speculative_num_steps": 3, "speculative_eagle_topk": 3, "speculative_num_draft_tokens": 10}
 CHAIN = {"speculative_num_steps": 3, "speculative_eagle_topk": 1, "speculative_num_draft_tokens": 4}
+FAN = {"speculative_num_steps": 1, "speculative_eagle_topk": 4, "speculative_num_draft_tokens": 5}
 YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 64}
 YARN |= {"mscale": 1.0, "mscale_all_dim": 1.0}
 MODELS = {
@@ -38,6 +39,7 @@ def start(tmp_path):
     def start(name, *variants):
         kind, changes = MODELS[name]
         model = tiny(kind, torch.bfloat16, **{"hidden_size": 256, "initializer_range": 0.08} | changes)
+        model.model.norm.weight.data.normal_(-(kind == "gemma2"))  # or tied embeddings would repeat one token
         model.save_pretrained(folder := tmp_path / "model")
         common = {"model_path": folder, "speculative_draft_model_path": folder, "speculative_algorithm": "STANDALONE"}
         common["attention_backend"] = "rtkernels"
@@ -50,6 +52,7 @@ def checked(model, engine, tolerance=NEAR_TIE):
     answers = [answer for call in engine.answers() for answer in call]
     assert [len(answer["output_ids"]) for answer in answers] == [NEW_TOKENS] * 4
     assert shortfall(model, [*PROMPTS, PROMPTS[1]], answers) < tolerance, "a token isn't plain decoding's"
+    assert len({token for answer in answers for token in answer["output_ids"]}) > NEW_TOKENS / 2
     assert sum(map(steps, answers)) < 3 * NEW_TOKENS
     return answers
 
@@ -71,10 +74,10 @@ def test_a_wrong_tree_is_noticed(start):
 
 @pytest.mark.parametrize(
     ("name", "arguments"),
-    [("window, soft cap", TREE), ("window, sinks", CHAIN | {"page_size": 4, "dtype": "bfloat16"})],
+    [("window, soft cap", TREE), ("window, sinks", FAN | {"page_size": 4, "dtype": "bfloat16"})],
 )
 def test_windows_sinks_and_soft_caps(start, name, arguments):
-    """gpt-oss keeps its windowed layers in a pool of their own, with which SGLang's drafter can't branch."""
+    """gpt-oss keeps its windowed layers in a pool of their own, with which SGLang's eager drafter takes only one step."""
     model, engine = start(name, arguments)
     checked(model, engine)
     assert "rtkernels:" not in engine.log
