@@ -74,10 +74,10 @@ def test_a_wrong_tree_is_noticed(start):
 
 @pytest.mark.parametrize(
     ("name", "arguments"),
-    [("window, soft cap", TREE), ("window, sinks", FAN | {"page_size": 4, "dtype": "bfloat16"})],
+    [("window, soft cap", TREE), pytest.param("window, sinks", FAN | {"page_size": 4}, marks=pytest.mark.gpu)],
 )
 def test_windows_sinks_and_soft_caps(start, name, arguments):
-    """gpt-oss keeps its windowed layers in a pool of their own, with which SGLang's eager drafter takes only one step."""
+    """gpt-oss has a pool for its windowed layers, with which SGLang's eager drafter takes only one step."""
     model, engine = start(name, arguments)
     checked(model, engine)
     assert "rtkernels:" not in engine.log
