@@ -18,8 +18,8 @@ __device__ int depth_of(const Links<kNodes>& links, int node, int max_depth) {
 // The block writes its request's tree. `find_size()` is called by all threads together, and `find_parent(i)` by one.
 // Both run after the PDL wait, which is made here.
 template <int kThreads, int kNodes, int kSharedBytes, typename FindSize, typename FindParent>
-__device__ void write_given_shape(Indices tokens, const Tree& tree, int nodes, int max_depth, FindSize find_size,
-                                  FindParent find_parent) {
+__device__ void write_given_shape(const Indices& tokens, const Tree& tree, int nodes, int max_depth,
+                                  const FindSize& find_size, const FindParent& find_parent) {
   struct Shared {
     u32 mask_tile[8192];
     Links<kNodes> links;
