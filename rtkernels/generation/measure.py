@@ -7,13 +7,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from rtkernels.generation.drafters.recycle import RecyclingDrafter
 from rtkernels.generation.generator import Generator
-
-UNPLANNED_ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-"""For peers. cuDNN's attention makes a plan for every new length, which would be most of their time."""
 
 
 class Measurement(NamedTuple):
@@ -43,8 +39,7 @@ def time_transformers(model: Any, prompts: Sequence[Tensor], new_tokens: int, **
     limit = getattr(model.config.get_text_config(), "max_position_embeddings", math.inf)  # it wouldn't stop there
 
     def run(prompt: Tensor, new: int) -> tuple[int, float]:
-        with sdpa_kernel(UNPLANNED_ATTENTION):
-            return _generate(model.generate, prompt, int(min(new, limit - prompt.shape[1])), **settings)
+        return _generate(model.generate, prompt, int(min(new, limit - prompt.shape[1])), **settings)
 
     run(prompts[0], 4)
     firsts = sum(run(prompt, 1)[1] for prompt in prompts)

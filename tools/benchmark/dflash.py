@@ -91,8 +91,6 @@ def _packages_step_ms(package: Any, config: dict[str, Any], weights: dict[str, A
     import torch
     import transformers
 
-    from rtkernels.generation.measure import UNPLANNED_ATTENTION
-
     with model.device:
         drafter = getattr(package, config["architectures"][0])(transformers.Qwen3Config(**copy.deepcopy(config)))
     drafter.load_state_dict({name.replace("_codebook", "_codebook.weight"): one for name, one in weights.items()})
@@ -103,6 +101,9 @@ def _packages_step_ms(package: Any, config: dict[str, Any], weights: dict[str, A
         if inputs[0].shape[1] == LEVELS + 1:
             times.append(time.perf_counter())
 
-    with model.register_forward_pre_hook(note_time), torch.nn.attention.sdpa_kernel(UNPLANNED_ATTENTION):
+    # cuDNN's attention would make a new plan for every new length, which isn't the package's doing.
+    backends = torch.nn.attention.SDPBackend
+    kernels = [backends.FLASH_ATTENTION, backends.EFFICIENT_ATTENTION, backends.MATH]
+    with model.register_forward_pre_hook(note_time), torch.nn.attention.sdpa_kernel(kernels):
         drafter.spec_generate(model, prompt, 2 * LEVELS, None)
     return 1e3 * float(np.median(np.diff(times)))
