@@ -6,7 +6,7 @@ Ours can do whatever its Triton backend can, so it goes by that name until they 
 from collections.abc import Callable
 from typing import Any
 
-from sglang.srt.arg_groups.model_override_base import attention_backends_of, resolved_view, resolving_view
+from sglang.srt.arg_groups.model_override_base import attention_backends_of, resolved_view
 from sglang.srt.arg_groups.overrides import declare_resolution
 
 from rtkernels.sglang.plugin import ALGORITHM, BACKEND, require_support
@@ -25,20 +25,26 @@ def before_the_first_step(server_args: Any, step: Callable[[Any], None]) -> None
 
 def after_the_last_step(server_args: Any, step: Callable[[Any], None]) -> None:
     step(server_args)
-    settled = resolving_view(server_args)
     for field in _fields_that_name_us(server_args):
-        if (name := getattr(settled, field)) != "triton":
+        if (name := getattr(resolved_view(server_args), field)) != "triton":
             raise ValueError(f"the {BACKEND} backend can't serve this model: SGLang sets {field} to {name!r} for it")
         declare_resolution(server_args, BACKEND, **{field: BACKEND})
-    if settled.speculative_algorithm == ALGORITHM:
-        prefill, decode = attention_backends_of(resolved_view(server_args))
+    if _chose_ddtree(server_args):
+        prefill, decode = attention_backends_of(settled := resolved_view(server_args))
         if (name := decode if settled.speculative_attention_mode == "decode" else prefill) != BACKEND:
             raise ValueError(f"{ALGORITHM}'s trees are verified by the {BACKEND} backend, but {name!r} would verify")
 
 
+# These run for everyone, on any version of SGLang, so they take no field for granted.
+
+
+def _chose_ddtree(server_args: Any) -> bool:
+    return str(getattr(server_args, "speculative_algorithm", None)).upper() == ALGORITHM
+
+
 def _fields_that_name_us(server_args: Any) -> list[str]:
     """As the user gave them. DDTREE makes us the default."""
-    given = {field: getattr(server_args, field) for field in _FIELDS}
-    if (server_args.speculative_algorithm or "").upper() == ALGORITHM:
+    given = {field: getattr(server_args, field, None) for field in _FIELDS}
+    if _chose_ddtree(server_args):
         given["attention_backend"] = given["attention_backend"] or BACKEND
     return [field for field, name in given.items() if name == BACKEND]

@@ -91,6 +91,13 @@ def test_an_fp8_cache_of_large_pages(start, name, shape):
     assert "rtkernels:" not in engine.log
 
 
+def test_a_chain_on_large_pages_beside_another_prefill_backend(start):
+    hybrid = {"prefill_attention_backend": "triton", "speculative_attention_mode": "decode", "page_size": 8}
+    model, engine = start("grouped", CHAIN | hybrid)
+    checked(model, engine)
+    assert "rtkernels:" not in engine.log
+
+
 def test_layers_that_we_cannot_serve_fall_back_and_say_so_once(start):
     model, engine = start("heads of 32", TREE)
     checked(model, engine)

@@ -78,6 +78,8 @@ def test_the_tree_accepts_at_least_what_dflashs_chain_does(trained):
 
 @pytest.mark.skipif(ON_GPU, reason="the ranks are CPU processes")
 def test_two_ranks_and_a_tree_smaller_than_the_block(trained):
-    engine = trained.start("ranks", [ask([trained.prompt], NEW_TOKENS)], tp_size=2, speculative_num_draft_tokens=4)
+    engine = trained.start(
+        "ranks", [ask([trained.prompt], NEW_TOKENS)], tp_size=2, speculative_num_draft_tokens=4, page_size=4
+    )
     ((answer,),) = engine.answers()
     assert answer["output_ids"] == trained.output and abs(steps(answer) - trained.steps_at(3)) <= 1

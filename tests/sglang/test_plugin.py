@@ -67,7 +67,8 @@ OURS, THEIRS, DDTREE = (
 
 
 def test_defaults_and_refusals(settle):
-    alone, sized, *refused = settle(
+    backend, alone, sized, *refused = settle(
+        OURS,
         DDTREE,
         DDTREE | {"speculative_num_draft_tokens": 4, "speculative_dflash_block_size": 9},
         DDTREE | THEIRS,
@@ -75,6 +76,7 @@ def test_defaults_and_refusals(settle):
         DDTREE | {"speculative_eagle_topk": 4},
         DDTREE | {"speculative_draft_model_path": None},
     )
+    assert backend == ["rtkernels", "triton", None, None]
     assert alone == ["rtkernels", "triton", 64, cases.BLOCK] and sized[2:] == [4, 9]
     causes = ["'triton' would verify", "from 2 to 2049", "--speculative-eagle-topk", "needs a DFlash checkpoint"]
     assert [cause in message for cause, message in zip(causes, refused, strict=True)] == [True] * 4, refused
