@@ -62,7 +62,10 @@ class Step:
 
 
 class TreeBackend(TritonAttnBackend):  # type: ignore[misc]
+    """For DFlash's family, SGLang captures a mask only if it doesn't know the backend's class by name."""
+
     forward_metadata: Any
+    runs_decode = False  # the target's graphs only verify, and MLA's scratch for decoding would take gigabytes
 
     def __init__(self, runner: Any) -> None:
         super().__init__(runner)
@@ -70,12 +73,15 @@ class TreeBackend(TritonAttnBackend):  # type: ignore[misc]
         self._branches = self.topk > 1 or runner.spec_algorithm.name == ALGORITHM
         if nodes > (most := MAX_BUDGET + 1 if self._branches else MAX_DEPTH + 1):
             raise ValueError(f"--speculative-num-draft-tokens is {nodes}; the rtkernels backend takes at most {most}")
-        self._chain = torch.ones(MAX_DEPTH + 1, MAX_DEPTH + 1, dtype=torch.bool, device=self.device).tril()
+        if self._branches:
+            self.use_verify_splitkv = False  # Triton's kernel for chains, which reads no mask
+        self._chain = torch.ones(most, most, dtype=torch.bool, device=self.device).tril()
         self._small_mask = VerifyMask(self._chain.new_zeros(0), TreeMaskMode.QLEN_ONLY, 0)
         self._step: Step | None = None
 
-    def init_cuda_graph_state(self, max_bs: int, *args: Any, **kwargs: Any) -> None:
-        super().init_cuda_graph_state(max_bs, *args, **kwargs)
+    def init_cuda_graph_state(self, max_bs: int, max_num_tokens: int) -> None:
+        slots = self._chain.new_zeros(max_bs * self.max_kv_len, dtype=torch.int64)  # by default, a row for every node
+        super().init_cuda_graph_state(max_bs, max_num_tokens, kv_indices_buf=slots)
         buffer = self._chain.new_zeros(max_bs * self.num_draft_tokens**2)
         self._small_mask = VerifyMask(buffer, TreeMaskMode.QLEN_ONLY, max_bs)
 
@@ -98,8 +104,8 @@ class TreeBackend(TritonAttnBackend):  # type: ignore[misc]
         if not batch.forward_mode.is_target_verify():
             return
         requests, nodes = len(batch.req_pool_indices), self._target_verify_num_tokens_per_req(batch.spec_info)
-        if self._branches:
-            mask = self.forward_metadata.custom_mask[: requests * nodes * nodes].view(requests, nodes, nodes)
+        if self._branches and (given := self.forward_metadata.custom_mask) is not None:  # a rehearsal may have none
+            mask = given[: requests * nodes * nodes].view(requests, nodes, nodes)
         else:
             mask = self._chain[:nodes, :nodes].expand(requests, -1, -1)
         slots = {IdSpaceKind.FULL.value: self.req_to_token[:, :: self.page_size][batch.req_pool_indices]}

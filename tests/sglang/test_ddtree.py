@@ -14,9 +14,9 @@ NEW_TOKENS, NODES, NEAR_TIE = 30, 24, 0.04
 
 
 @pytest.fixture
-def trained(tmp_path):
+def trained(tmp_path, request):
     """Of many texts, it takes that with the widest lead for each token, so that rounding keeps an Engine on it."""
-    model = cases.target(hidden_size=256, initializer_range=0.1).bfloat16()
+    model = cases.target(hidden_size=256, initializer_range=0.1, head_dim=getattr(request, "param", 64)).bfloat16()
     model.save_pretrained(tmp_path / "target")
     output = model.float().generate(
         **prompts(*[4] * 200), max_new_tokens=NEW_TOKENS + cases.BLOCK, output_logits=True, return_dict_in_generate=True
@@ -74,6 +74,13 @@ def test_the_tree_accepts_at_least_what_dflashs_chain_does(trained):
     ((tree,),), ((chain,),) = tree.answers(), chain.answers()
     assert tree["output_ids"] == chain["output_ids"] == trained.output
     assert steps(tree) <= steps(chain) < NEW_TOKENS / 1.5
+
+
+@pytest.mark.parametrize("trained", [32], indirect=True)
+def test_tritons_kernel_gets_the_tree_where_ours_cannot_serve(trained):
+    engine = trained.start("tree", [ask([trained.prompt], NEW_TOKENS)], speculative_num_draft_tokens=NODES)
+    ((answer,),) = engine.answers()
+    assert answer["output_ids"] == trained.output and "have heads of 32" in engine.log
 
 
 @pytest.mark.skipif(ON_GPU, reason="the ranks are CPU processes")

@@ -75,11 +75,13 @@ def test_defaults_and_refusals(settle):
         DDTREE | {"speculative_num_draft_tokens": 5000},
         DDTREE | {"speculative_eagle_topk": 4},
         DDTREE | {"speculative_draft_model_path": None},
+        OURS | {"json_model_override_args": '{"attention_chunk_size": 64}'},
     )
     assert backend == ["rtkernels", "triton", None, None]
     assert alone == ["rtkernels", "triton", 64, cases.BLOCK] and sized[2:] == [4, 9]
     causes = ["'triton' would verify", "from 2 to 2049", "--speculative-eagle-topk", "needs a DFlash checkpoint"]
-    assert [cause in message for cause, message in zip(causes, refused, strict=True)] == [True] * 4, refused
+    causes += ["chunked attention"]
+    assert [cause in message for cause, message in zip(causes, refused, strict=True)] == [True] * 5, refused
 
 
 @pytest.mark.parametrize(
