@@ -53,7 +53,7 @@ def checked(model, engine, tolerance=NEAR_TIE):
     assert [len(answer["output_ids"]) for answer in answers] == [NEW_TOKENS] * 4
     assert shortfall(model, [*PROMPTS, PROMPTS[1]], answers) < tolerance, "a token isn't plain decoding's"
     assert len({token for answer in answers for token in answer["output_ids"]}) > NEW_TOKENS / 2
-    assert sum(map(steps, answers)) < 3.4 * NEW_TOKENS  # of 4, with nothing accepted
+    assert sum(map(steps, answers)) <= 3 * NEW_TOKENS  # of 4, with nothing accepted
     return answers
 
 
