@@ -78,6 +78,8 @@ class TreeBackend(TritonAttnBackend):  # type: ignore[misc]
         self._chain = torch.ones(most, most, dtype=torch.bool, device=self.device).tril()
         self._small_mask = VerifyMask(self._chain.new_zeros(0), TreeMaskMode.QLEN_ONLY, 0)
         self._step: Step | None = None
+        self._verifiers: set[str] = set()
+        """Whose kernels have verified a layer so far."""
 
     def init_cuda_graph_state(self, max_bs: int, max_num_tokens: int) -> None:
         slots = self._chain.new_zeros(max_bs * self.max_kv_len, dtype=torch.int64)  # by default, a row for every node
@@ -97,6 +99,13 @@ class TreeBackend(TritonAttnBackend):  # type: ignore[misc]
     def init_forward_metadata_in_graph(self, forward_batch: Any) -> None:
         super().init_forward_metadata_in_graph(forward_batch)
         self._begin(forward_batch)
+
+    def _update_target_verify_buffers(self, plan: Any, bs: int, seq_lens: Tensor, spec_info: Any, rows: Tensor) -> None:
+        """Before each replay. Triton's indices take some ten launches, and our kernels need only the mask."""
+        if self._verifiers != {"ours"}:
+            super()._update_target_verify_buffers(plan, bs, seq_lens, spec_info, rows)
+        elif self._branches and (mask := getattr(spec_info, "custom_mask", None)) is not None:
+            self._verify_mask.buffer[: len(mask)] = mask
 
     def _begin(self, batch: Any) -> None:
         """The scheduler may rewrite `req_to_token` as soon as this has run, so the tables are copies."""
@@ -120,6 +129,7 @@ class TreeBackend(TritonAttnBackend):  # type: ignore[misc]
             return theirs()
         reason = self._why_not(q, layer, options)
         self.use_verify_shared_kv = reason is None
+        self._verifiers.add("Triton's" if reason else "ours")
         if reason:
             _say_once(f"SGLang's Triton kernel verifies the layers that have {reason}")
             return self._with_full_mask(step, theirs)

@@ -23,13 +23,13 @@ MODELS = {
     "grouped": ("llama", {"head_dim": 128}),
     "mla": (
         "deepseek_v2, mla",
-        {"first_k_dense_replace": 2, "moe_layer_freq": 1, "initializer_range": 0.05, "rope_parameters": YARN},
+        {"first_k_dense_replace": 2, "moe_layer_freq": 1, "initializer_range": 0.065, "rope_parameters": YARN},
     ),
     "window, soft cap": (
         "gemma2",
         {"initializer_range": 0.05, "hidden_act": "gelu_pytorch_tanh", "tie_word_embeddings": True},
     ),
-    "window, sinks": ("gpt_oss", {"num_local_experts": 2, "intermediate_size": 256}),
+    "window, sinks": ("gpt_oss", {"num_local_experts": 2, "intermediate_size": 256, "swiglu_limit": 7.0}),
     "heads of 32": ("llama", {"head_dim": 32}),
 }
 
@@ -48,12 +48,12 @@ def start(tmp_path):
     return start
 
 
-def checked(model, engine, tolerance=NEAR_TIE):
+def checked(model, engine, tolerance=NEAR_TIE, most_steps=3 * NEW_TOKENS):
     answers = [answer for call in engine.answers() for answer in call]
     assert [len(answer["output_ids"]) for answer in answers] == [NEW_TOKENS] * 4
     assert shortfall(model, [*PROMPTS, PROMPTS[1]], answers) < tolerance, "a token isn't plain decoding's"
     assert len({token for answer in answers for token in answer["output_ids"]}) > NEW_TOKENS / 2
-    assert sum(map(steps, answers)) <= 3 * NEW_TOKENS  # of 4, with nothing accepted
+    assert sum(map(steps, answers)) <= most_steps  # with nothing accepted, a step for each token
     return answers
 
 
@@ -64,6 +64,18 @@ def test_tokens_are_plain_decodings_and_steps_are_tritons(start, name):
     counts = [(steps(a), steps(b)) for a, b in pairs if a["output_ids"] == b["output_ids"]]  # a near tie parts them
     assert counts and all(a == b for a, b in counts), counts
     assert "rtkernels:" not in ours.log
+
+
+@pytest.mark.gpu
+def test_eagles_own_worker(start, tmp_path):
+    """Its head has dummy weights, so it is nearly always wrong."""
+    config = tiny(hidden_size=256, head_dim=128, num_hidden_layers=1).config
+    config.architectures = ["LlamaForCausalLMEagle"]
+    config.save_pretrained(head := tmp_path / "head")
+    eagle = {"speculative_algorithm": "EAGLE", "speculative_draft_model_path": head}
+    model, engine = start("grouped", TREE | eagle | {"speculative_draft_load_format": "dummy"})
+    checked(model, engine, most_steps=4 * NEW_TOKENS)
+    assert "rtkernels:" not in engine.log
 
 
 def test_a_wrong_tree_is_noticed(start):

@@ -7,7 +7,8 @@ import sys
 import time
 from typing import Any
 
-CONTEXTS, FEW, MANY, ROUNDS = (1024, 32768), 8, 48, 3
+CONTEXTS, FEW, MANY = (1024, 32768), 8, 48
+ROUNDS = {1024: 9, 32768: 3}  # short steps are bound by the host, whose times scatter more
 MARK = "benchmark: "
 """Starts our lines, among SGLang's."""
 
@@ -34,7 +35,7 @@ def main() -> None:
             _call(engine, context, FEW)
         print(f"\n{MARK}null", flush=True)
         input()
-        times = [statistics.median(_step_ms(engine, context) for _ in range(ROUNDS)) for context in CONTEXTS]
+        times = [statistics.median(_step_ms(engine, context) for _ in range(ROUNDS[context])) for context in CONTEXTS]
         print(f"\n{MARK}{json.dumps(times)}", flush=True)
     finally:
         engine.shutdown()
