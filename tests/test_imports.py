@@ -15,7 +15,7 @@ LAYERS = [
     "ops",
     "debug formats",
     "__init__",
-    "torch",
+    "torch torch_debug",
     "generation sglang",
     "cli",
     "__main__ warmup",

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from rtkernels import RtkernelsError, __version__
-from rtkernels.cli import bench, cache, doctor, generate, lint, sanitize, tree, warmup, watch
+from rtkernels.cli import bench, cache, check, doctor, generate, lint, sanitize, tree, warmup, watch
 from rtkernels.errors import NoDeviceError
 
 _COMMANDS = {
@@ -17,6 +17,7 @@ _COMMANDS = {
     "warmup": warmup,
     "cache": cache,
     "doctor": doctor,
+    "check": check,
     "lint": lint,
     "sanitize": sanitize,
     "watch": watch,

@@ -18,11 +18,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="look for bad addresses (the default), races on shared memory, misused barriers or reads of unset memory",
     )
     add("--option", dest="options", action="append", default=[], help="the sanitizer's, as in --option=--launch-skip=9")
+    add(
+        "--skip",
+        action="append",
+        default=[],
+        metavar="WHOSE",
+        help="leave out kernels: 'vendor' (cuBLAS, cuDNN, CUTLASS, NCCL), 'torch', or a part of their name",
+    )
+    add("--keep-torch-cache", action="store_true", help="leave torch's caching allocator on, though it hides overruns")
     add("words", nargs=argparse.REMAINDER, metavar="-- COMMAND", help="any CUDA program, with its arguments")
 
 
 def run(args: argparse.Namespace) -> int:
-    report = sanitize(check_command(args.words), args.tool, args.options, STDERR if args.json else None)
+    command, stdout = check_command(args.words), STDERR if args.json else None
+    report = sanitize(command, args.tool, args.options, stdout, args.skip, args.keep_torch_cache)
     if args.json:
         print(json.dumps({"tool": args.tool, **asdict(report)}))
     else:

@@ -41,11 +41,17 @@ def run(args: argparse.Namespace) -> int:
             | (asdict(dump) if isinstance(dump := dumps[pid], Dump) else {"error": dump})
             for pid, path in outcome.dumps.items()
         ]
-        print(json.dumps({"ended_by": outcome.ended_by, "status": outcome.status, "dumps": listed}))
+        asserts = {"asserts": list(map(asdict, outcome.asserts))} if outcome.asserts else {}
+        print(json.dumps({"ended_by": outcome.ended_by, "status": outcome.status, "dumps": listed} | asserts))
     else:
         print(_headline(outcome, args.timeout))
+        for failed in outcome.asserts:
+            who = f"  in {counted(failed.count, 'thread')}, such as {show_thread(failed.thread, failed.block)}"
+            print(f"An assert failed: {failed.message}", who, *show_stack([failed.line]), sep="\n")
         for pid, path in outcome.dumps.items():
             print(f"Process {pid}, dumped to {path}" if path else f"Process {pid}", *_show(dumps[pid]), sep="\n")
+    if outcome.asserts:
+        return 1
     if dumps and not any(isinstance(dump, Dump) for dump in dumps.values()):
         return 2
     return 0 if outcome.status == 0 else 1
@@ -80,7 +86,7 @@ def _read(path: Path | None) -> Dump | str:
 
 def _headline(outcome: Outcome, timeout: float) -> str:
     if outcome.status is not None:
-        return f"The command {describe_status(outcome.status)}, and no kernel faulted."
+        return f"The command {describe_status(outcome.status)}, and {'a' if outcome.asserts else 'no'} kernel faulted."
     if outcome.ended_by == "fault":
         return "A kernel faulted, and the command was stopped."
     when = f"after {timeout:g} s" if outcome.ended_by == "timeout" else "on an interrupt"
@@ -102,6 +108,9 @@ def _show(dump: Dump | str) -> Iterator[str]:
         for kernel in dump.kernels:
             shape = f"{show_index(kernel.grid)} blocks of {show_index(kernel.block)}"
             yield f"{kernel.kernel} was running on GPU {kernel.device}, as {shape}"
+            if kernel.unstarted:
+                yield f"  its last {counted(kernel.unstarted, 'block')} never started, unless they returned at once:"
+                yield "    the GPU is full, so a barrier across the grid would wait for them for ever"
             for group in kernel.threads:
                 where = " at a barrier" * group.at_barrier + f" at address {group.pc:#x}" * (not group.stack)
                 yield f"  {counted(group.count, 'thread')}{where}, such as {show_thread(group.thread, group.block)}"

@@ -8,7 +8,8 @@ from collections.abc import Callable, Sequence
 
 from rtkernels.debug import kernels
 from rtkernels.debug.findings import Finding, Site, site_of
-from rtkernels.debug.notes import Notes
+from rtkernels.debug.notes import NOTE, Notes
+from rtkernels.debug.scans import scan
 from rtkernels.runtime.device import Device
 from rtkernels.runtime.driver import call, cu
 from rtkernels.runtime.launch import Launch
@@ -40,7 +41,7 @@ class CanaryCheck(Observer):
     def before(self, work: Work, stream: Stream) -> None:
         if not isinstance(work, Launch):  # operations and copies know the strides
             return
-        for name, _, layout, _, _ in work.accesses():
+        for name, _, layout, *_ in work.accesses():
             if not layout.contiguous and (key := (site := site_of(work.name), name)) not in self._strided:
                 self._strided.add(key)
                 message = (
@@ -51,16 +52,18 @@ class CanaryCheck(Observer):
                 self._report(Finding("canaries", message, (site,), mend, certain=False))
 
     def after(self, work: Work, stream: Stream, written: Sequence[Buffer]) -> None:
-        if isinstance(work, DriverCall):
+        if not written or isinstance(work, DriverCall):
             return
         for buffer in dict.fromkeys(buffer for buffer in written if buffer.guard):
             names = (a.name for a in work.accesses() if a.written and 0 <= a.ptr - buffer.ptr < buffer.nbytes)
             table = self._notes.get(stream._device) or self._notes.setdefault(stream._device, Notes(stream._device))
-            row = table.row((site_of(work.name), next(names, "an argument"), buffer.nbytes), stream)
-            if row is not None:
-                args = (buffer.ptr, buffer.nbytes, buffer.guard, GUARD, 0, table.address(row))
-                kernels.launch("check_guards", stream, kernels.THREADS, *args)
-                table.close(row, stream)
+            subject = (site_of(work.name), next(names, "an argument"), buffer.nbytes)
+            if row := table.row(subject, stream, stream._capture_id()):
+                note = row.table + row.number * NOTE.itemsize
+                kernels.launch(
+                    "check_guards", stream, kernels.THREADS, buffer.ptr, buffer.nbytes, buffer.guard, GUARD, note
+                )
+                scan("close_note", stream, row, [])
 
     def host_waited(self, finished: object) -> None:
         for table in list(self._notes.values()):

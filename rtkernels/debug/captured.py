@@ -1,12 +1,17 @@
 """A graph under capture, ours or another library's, as its real edges say it is."""
 
+import re
+import threading
 from collections.abc import Sequence
 from typing import Any
 
 from rtkernels.debug.findings import Site
 from rtkernels.debug.ordering import Conflict, GraphOrder, Use
+from rtkernels.jit.reflection import demangle
 from rtkernels.runtime.driver import call, cu
 from rtkernels.runtime.stream import Stream
+
+_KEPT = 8
 
 
 class CapturedGraph:
@@ -20,17 +25,29 @@ class CapturedGraph:
         self._joins: list[tuple[int, int]] = []
         self._sites: dict[int, Site] = {}
         self._conflicts: dict[tuple[int, int], str] = {}
+        self.described: set[int] = set()
 
     def add(self, stream: Stream, site: Site, uses: Sequence[Use]) -> list[Conflict]:
         """The work that `stream` has just captured."""
-        with stream._device:
-            _, _, _, last, *_ = call(cu.cuStreamGetCaptureInfo, stream._raw)
-            parents = [self._number(node) for node in last]
+        parents = self.last_nodes(stream)
         node = parents[0] if len(parents) == 1 else self._join(parents)
         self._sites.setdefault(node, site)
         found = self.order.add_uses(node, uses)
         self._conflicts |= {(other, node): later.access.name for other, (_, later) in found}
         return [conflict for _, conflict in found]
+
+    def last_nodes(self, stream: Stream) -> list[int]:
+        """Those that the stream's next work will follow. They and their ancestors get numbers."""
+        status, _, _, _, last, *_ = cu.cuStreamGetCaptureInfo(stream._raw)
+        if not status and all(int(node) in self._numbers for node in last or ()):
+            return [self._numbers[int(node)] for node in last or ()]
+        with stream._device:
+            return [self._number(node) for node in call(cu.cuStreamGetCaptureInfo, stream._raw)[3] or ()]
+
+    def undescribed_kernels(self) -> list[str]:
+        """The names of those that lie outside all work that we were told of. The checks' own don't count."""
+        names = (_kernel_name(node) for node, number in self._numbers.items() if number not in self.described)
+        return [name for name in names if name and not name.startswith("rtkernels::debug::")]
 
     def to_dot(self) -> str:
         """PDL edges are dashed, conflicts are red, and nodes that we didn't issue are dots."""
@@ -70,6 +87,41 @@ class CapturedGraph:
             self._numbers[int(pending.pop())] = number
             self._edges += [(self._numbers[int(parent)], number, pdl) for parent, pdl in edges]
         return self._numbers[int(node)]
+
+
+class Captures:
+    """The latest ones, by capture id. A graph that we can replay holds its own for as long as it lives."""
+
+    def __init__(self) -> None:
+        self.graphs: dict[int, CapturedGraph] = {}
+        self.lock = threading.RLock()
+
+    def __getitem__(self, capture: int) -> CapturedGraph:
+        if capture not in self.graphs:
+            self.graphs = dict(list(self.graphs.items())[-_KEPT:]) | {capture: CapturedGraph()}
+        return self.graphs[capture]
+
+    def catch_up(self, capture: int, stream: Stream) -> int:
+        """Returns the number that the next node will get."""
+        with self.lock:
+            self[capture].last_nodes(stream)
+            return len(self[capture].order.ancestors)
+
+    def describe(self, capture: int, stream: Stream, first: int) -> None:
+        """The nodes from `first` on belong to work that the checks were told of."""
+        self[capture].described.update(range(first, self.catch_up(capture, stream)))
+
+    def undescribed_kernels(self, capture: int, stream: Stream) -> list[str]:
+        with self.lock, stream._device:
+            self.catch_up(capture, stream)
+            return self[capture].undescribed_kernels()
+
+
+def _kernel_name(node: int) -> str | None:
+    if call(cu.cuGraphNodeGetType, node) != cu.CUgraphNodeType.CU_GRAPH_NODE_TYPE_KERNEL:
+        return None
+    function = call(cu.cuGraphKernelNodeGetParams, node).func
+    return re.sub(r"^void |[<(].*", "", demangle(call(cu.cuFuncGetName, function).decode()))
 
 
 def _edges_into(node: Any) -> list[tuple[Any, bool]]:

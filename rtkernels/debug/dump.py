@@ -1,5 +1,6 @@
 """Reading a GPU core dump with cuda-gdb: what faulted, and where each kernel's threads are."""
 
+import math
 import os
 import re
 import subprocess
@@ -23,9 +24,12 @@ _INSTRUCTION_BYTES, _RUN_AHEAD = 16, 8
 
 _INDEX = r"\(([\d,]+)\)"
 _KERNEL_ROW = re.compile(rf"(?m)^[ *]+(\d+) +\S+ +(\d+) +\d+ +\w+ +\S+ +{_INDEX} +{_INDEX} +(.*?) *$")
-_THREAD_ROW = re.compile(rf"(?m)^Kernel (\d+)|^([ *]+){_INDEX} +{_INDEX} +\S+ +\S+ +(\d+) +(0x[0-9a-f]+)")
+_THREAD_ROW = re.compile(rf"(?m)^Kernel (\d+)|^([ *]+){_INDEX} +{_INDEX} +{_INDEX} +\S+ +(\d+) +(0x[0-9a-f]+)")
 _FOCUS = re.compile(rf"focus set to CUDA kernel (\d+),.* block {_INDEX}, thread {_INDEX}")
-_EXCEPTION = re.compile(r"CUDA Exception: (.*)|Program terminated with signal \w+, (.*?)\.?$", re.MULTILINE)
+_EXCEPTION = re.compile(
+    r"CUDA Exception: (.*)|Program terminated with signal \w+, (.*?)\.?$|^(Assertion failed)", re.MULTILINE
+)
+_DEVICE_ROW = re.compile(r"(?m)^[ *]+(\d+) .* sm_\w+ +(\d+) .* (0x[0-9a-f]+) *$")
 _BARRIER = re.compile(r"BAR\.(SYNC|RED)|UCGABAR_WAIT")
 _STOPS_A_WARP = re.compile(r"BR|JM|CALL|RET|EXIT|BSYNC|WARPSYNC|YIELD|NANOSLEEP|SYNCS|LD(?!C)|ST|ATOM|RED")
 
@@ -50,6 +54,8 @@ class RunningKernel:
     grid: Index
     block: Index
     threads: list[Threads]
+    unstarted: int = 0
+    """The blocks past the last one on the GPU, if that is full. Blocks start in order."""
 
 
 @dataclass(frozen=True)
@@ -76,12 +82,13 @@ class _Row(NamedTuple):
     threads: int
     pc: int
     in_focus: bool
+    last_block: Index
 
 
 def read_dump(ask: Ask) -> Dump:
     said = ask([_DEVICES, _KERNELS, _THREADS])
     exception = _EXCEPTION.search(said[""])
-    problem = exception and (exception[1] or exception[2])
+    problem = exception and exception[exception.lastindex or 0]
     kernels, rows = {row[0]: row[1:] for row in _KERNEL_ROW.findall(said[_KERNELS])}, list(_rows(said[_THREADS]))
     # After failing to open a dump, cuda-gdb still says that there are no kernels, and exits 0.
     if re.search(r"\bsm_\d+", said[_DEVICES]) and "No CUDA kernels" in said[_KERNELS]:
@@ -100,8 +107,12 @@ def read_dump(ask: Ask) -> Dump:
 
     running = []
     for number, (device, grid, block, _) in sorted(kernels.items(), key=lambda item: int(item[0])):
-        threads = _group((row for row in rows if row.kernel == number), barriers, stacks)
-        running.append(RunningKernel(names[number], int(device), _index(grid), _index(block), threads))
+        own = [row for row in rows if row.kernel == number]
+        threads, unstarted = (
+            _group(own, barriers, stacks),
+            _beyond(own, _index(grid)) * _is_full(said[_DEVICES], device),
+        )
+        running.append(RunningKernel(names[number], int(device), _index(grid), _index(block), threads, unstarted))
     if not problem:
         return Dump(None, running)
     where = map(_index, found.groups()[1:]) if (found := _FOCUS.search(said[""])) else (focus.block, focus.thread)
@@ -138,11 +149,24 @@ def _index(text: str) -> Index:
 
 def _rows(table: str) -> Iterable[_Row]:
     kernel = ""
-    for heading, margin, block, thread, count, pc in _THREAD_ROW.findall(table):
+    for heading, margin, block, thread, last_block, count, pc in _THREAD_ROW.findall(table):
         if heading:
             kernel = heading
         else:
-            yield _Row(kernel, _index(block), _index(thread), int(count), int(pc, 16), "*" in margin)
+            yield _Row(
+                kernel, _index(block), _index(thread), int(count), int(pc, 16), "*" in margin, _index(last_block)
+            )
+
+
+def _beyond(rows: Sequence[_Row], grid: Index) -> int:
+    started = (1 + x + grid[0] * (y + grid[1] * z) for x, y, z in (row.last_block for row in rows))
+    return math.prod(grid) - max(started, default=0)
+
+
+def _is_full(devices: str, device: str) -> bool:
+    """Clusters can leave some SMs idle."""
+    rows = _DEVICE_ROW.findall(devices)
+    return any(number == device and int(busy, 16).bit_count() > 0.75 * int(sms) for number, sms, busy in rows)
 
 
 def _ask_at(ask: Ask, places: Iterable[tuple[str, int]], command: Callable[[int], str], *more: str) -> dict[str, str]:

@@ -7,7 +7,13 @@ from pathlib import Path
 from types import FrameType
 from typing import NamedTuple
 
-_NOT_THE_USERS = (str(Path(__file__).parents[1]) + "/", contextlib.__file__)
+_not_the_users: tuple[str, ...] = (str(Path(__file__).parents[1]) + "/", contextlib.__file__)
+
+
+def pass_over(folder: str | Path) -> None:
+    """A site is never a line of a file in `folder`, but one of its callers."""
+    global _not_the_users
+    _not_the_users = tuple({*_not_the_users, f"{folder}/"})
 
 
 class Site(NamedTuple):
@@ -23,7 +29,7 @@ class Site(NamedTuple):
 
 def site_of(name: str) -> Site:
     frame: FrameType = sys._getframe(1)
-    while frame.f_back and frame.f_code.co_filename.startswith(_NOT_THE_USERS):
+    while frame.f_back and frame.f_code.co_filename.startswith(_not_the_users):
         frame = frame.f_back
     return Site(name, frame.f_code.co_filename, frame.f_lineno)
 

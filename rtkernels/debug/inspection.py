@@ -53,7 +53,9 @@ def inspect(array: Any) -> Summary:
     array = DeviceArray(array) if is_device_array(array) else to_device(array)
     described, stream = kernels.elements(array.ptr, array._layout), private_stream(array._buffer.device, "inspect")
     threads = max(array.size, 2)
-    partials = empty(kernels.blocks_for(threads, stream) * kernels.THREADS // 32, _PARTIAL, device=stream._device)
+    partials = empty(
+        kernels.blocks_for(threads, stream._device) * kernels.THREADS // 32, _PARTIAL, device=stream._device
+    )
     for event in array._buffer.tails(readers=False):
         stream._wait_event(event)
     kernels.launch("summarize", stream, threads, described, partials.ptr)

@@ -3,30 +3,36 @@
 import ctypes
 from typing import Any
 
+import numpy as np
+
 from rtkernels.dispatch import registry
 from rtkernels.dispatch.operation import Variant
 from rtkernels.dispatch.structs import Struct
 from rtkernels.runtime.arguments import pack_value
+from rtkernels.runtime.device import Device
 from rtkernels.runtime.launch import Launch
 from rtkernels.runtime.layout import Layout
+from rtkernels.runtime.module import Function
 from rtkernels.runtime.stream import Stream
 
 THREADS = 256
 NONE = 2**64 - 1
 
 FLOAT_KINDS = {"float64": 2, "float32": 3, "float16": 4, "bfloat16": 5, "float8_e4m3fn": 6, "float8_e5m2": 7}
+FLOATS = {np.dtype(name): kind for name, kind in FLOAT_KINDS.items()}
+"""The same by type, whose name is slow to get."""
 _INTEGER_KINDS = {"i": 0, "u": 1, "b": 1}
 _MAX_AXES = 8
 
 _KERNELS = {
     "summarize": ("summarize",),
-    "watch_values": ("find_bad_input", "remember_output", "find_bad_output", "check_guards", "close_note"),
+    "watch_values": ("remember_arrays", "find_bad_outputs", "close_note", "poison_stale_nans", "check_guards"),
     "watch_slots": ("hash_slots", "expect_slots"),
 }
 _VARIANTS = {name: Variant(f"debug/{file}.cuh", name, THREADS) for file, names in _KERNELS.items() for name in names}
 registry.register("debug", _VARIANTS.values())
 
-_ELEMENTS = Struct(
+ELEMENTS = Struct(
     "debug/elements.cuh",
     "Elements",
     data="uint64",
@@ -39,23 +45,27 @@ _ELEMENTS = Struct(
 )
 
 
-def blocks_for(threads: int, stream: Stream) -> int:
-    return max(1, min(-(-threads // THREADS), 8 * stream._device.sm_count))
+def blocks_for(threads: int, device: Device) -> int:
+    return max(1, min(-(-threads // THREADS), 8 * device.sm_count))
+
+
+def function(name: str, device: Device) -> Function:
+    return _VARIANTS[name].kernel._function(device)
 
 
 def launch(name: str, stream: Stream, threads: int, *args: Any) -> None:
     """With about this many threads, or as many as fill the GPU. A pointer is given as its address."""
-    function = _VARIANTS[name].kernel._function(stream._device)
+    kernel = function(name, stream._device)
     packed = [
         pack_value(parameter, value) if parameter.passing == "value" else bytes(ctypes.c_void_p(value))
-        for parameter, value in zip(function.binary.parameters, args, strict=True)
+        for parameter, value in zip(kernel.binary.parameters, args, strict=True)
     ]
-    Launch(function, blocks_for(threads, stream), 1 if threads == 1 else THREADS, packed).issue(stream)
+    Launch(kernel, blocks_for(threads, stream._device), 1 if threads == 1 else THREADS, packed).issue(stream)
 
 
 def elements(ptr: int, layout: Layout) -> bytes:
     """An Elements of debug/elements.cuh."""
-    kind = FLOAT_KINDS.get(layout.dtype.name, _INTEGER_KINDS.get(layout.dtype.kind))
+    kind = FLOATS.get(layout.dtype, _INTEGER_KINDS.get(layout.dtype.kind))
     if kind is None:
         raise TypeError(f"the array is {layout.dtype}; it should hold integers, bools or real floats")
     axes = [(1, layout.dtype.itemsize)]
@@ -67,14 +77,7 @@ def elements(ptr: int, layout: Layout) -> bytes:
     if len(axes) > _MAX_AXES:
         raise ValueError(f"the array has more than {_MAX_AXES - 1} strided axes; pass a contiguous copy")
     shape, strides = zip(*axes, *[(1, 0)] * (_MAX_AXES - len(axes)), strict=True)
-    return bytes(
-        _ELEMENTS(
-            data=ptr,
-            count=layout.size,
-            shape=shape,
-            strides=strides,
-            axes=len(axes),
-            width=layout.dtype.itemsize,
-            kind=kind,
-        )
-    )
+    fields = (ptr, layout.size, shape, strides, len(axes), layout.dtype.itemsize, kind)
+    packed = np.zeros((), ELEMENTS.dtype)
+    packed[()] = fields
+    return packed.tobytes()

@@ -1,12 +1,12 @@
-"""A table in device memory in which check kernels leave their findings, a row for each place that is checked."""
+"""Where check kernels leave their findings: a row on the device for each checked place, and a log on the host."""
 
+import threading
 import warnings
 from collections.abc import Hashable
 from typing import Generic, NamedTuple, TypeVar
 
-import numpy as np
-
-from rtkernels.debug import kernels
+from rtkernels.debug import foreign, kernels
+from rtkernels.debug.scans import Row
 from rtkernels.dispatch.structs import Struct
 from rtkernels.errors import RtkernelsWarning
 from rtkernels.runtime import memory
@@ -18,20 +18,20 @@ from rtkernels.runtime.submit import captures
 
 Subject = TypeVar("Subject", bound=Hashable)
 
-_ROWS = 16384
-_NOTE = Struct(
-    "debug/watch_values.cuh",
-    "Note",
-    **dict.fromkeys(("seen_before", "seen_after", "order", "before", "after"), "uint64"),
-).dtype
+ROWS = 1 << 16
+_ENTRIES_A_ROW = 3
+_INDEX_BITS = 55
+_FILE = "debug/watch_values.cuh"
+NOTE = Struct(_FILE, "Note", **dict.fromkeys(("before", "after", "count", "doubt"), "uint64")).dtype
+_ENTRY = Struct(_FILE, "Entry", **dict.fromkeys(("row", "before", "after"), "uint64")).dtype
 
 _kept_for_good: set[Buffer] = set()
 
 
 def keep_for_graph(buffer: Buffer, capture: int) -> None:
-    """A graph of ours holds what its check kernels use. We can't tell when another library's dies."""
-    if ours := captures.get(capture):
-        ours.footprint.writes.append(buffer)
+    """A graph holds what its check kernels use. If we don't know the graph, we can't tell when it dies."""
+    if graph := captures.get(capture) or foreign.captures.get(capture):
+        graph.footprint.writes.append(buffer)
     else:
         _kept_for_good.add(buffer)
 
@@ -40,56 +40,58 @@ class Place(NamedTuple):
     argument: int
     element: int
     poison: bool
+    infinity: bool
 
 
 class Notes(Generic[Subject]):
-    """The table of one GPU. A subject is what the check needs to word a finding."""
+    """Those of one GPU. A subject is what the check needs to word a finding."""
 
     def __init__(self, device: Device) -> None:
-        self._stream = private_stream(device, "notes")
-        self._table = memory.allocate(device, _ROWS * _NOTE.itemsize, observed=False)
-        self._rows: dict[tuple[Subject, int, int | None], int] = {}
-        self._taken: set[int] = set()
-        self._now(cu.cuMemsetD8Async, self._table.ptr, 0xFF, _ROWS * _NOTE.itemsize)
+        self._table = memory.allocate(device, ROWS * NOTE.itemsize, observed=False)
+        pinned = memory.Pinned(device, ROWS * _ENTRIES_A_ROW * _ENTRY.itemsize)
+        self._log = Buffer(device, pinned.ptr, pinned)
+        pinned.bytes[:] = 0xFF
+        self._entries = pinned.bytes[: pinned.size // _ENTRY.itemsize * _ENTRY.itemsize].view(_ENTRY)
+        self._logged_rows = self._entries["row"]
+        self._rows: dict[tuple[Subject, int, int | None], Row] = {}
+        self._subjects: list[Subject] = []
+        self._taken, self._lock = 0, threading.Lock()
+        self.overflowed = False
+        with device:
+            stream = private_stream(device, "notes")._raw
+            call(cu.cuMemsetD8Async, self._table.ptr, 0xFF, ROWS * NOTE.itemsize, stream)
+            call(cu.cuStreamSynchronize, stream)
 
-    def row(self, subject: Subject, stream: Stream) -> int | None:
+    def row(self, subject: Subject, stream: Stream, capture: int | None) -> Row | None:
         """Work that may run at the same time gets different rows."""
-        key = (subject, stream.handle, stream._capture_id())
-        if key[2] is None:
-            self._table.note_write(stream)
-        else:
-            keep_for_graph(self._table, key[2])
-        if key not in self._rows and len(self._rows) + 1 == _ROWS:
-            warnings.warn(
-                f"over {_ROWS:,} different launches; further ones aren't checked", RtkernelsWarning, stacklevel=1
-            )
+        for buffer in (self._table, self._log):
+            if capture is not None:
+                keep_for_graph(buffer, capture)
+            elif buffer.last_writer is not stream:
+                buffer.note_write(stream)
+        if row := self._rows.get(key := (subject, stream.handle, capture)):
+            return row
+        if len(self._rows) + 1 == ROWS:
+            self.overflowed, message = True, f"over {ROWS:,} different launches; further ones aren't checked"
+            warnings.warn(message, RtkernelsWarning, stacklevel=1)
             return None
-        return self._rows.setdefault(key, len(self._rows) + 1)
-
-    def address(self, row: int) -> int:
-        return self._table.ptr + row * _NOTE.itemsize
-
-    def close(self, row: int, stream: Stream) -> None:
-        kernels.launch("close_note", stream, 1, self._table.ptr, row)
+        with self._lock:
+            self._subjects.append(subject)
+            row = self._rows[key] = Row(self._table.ptr, self._log.ptr, len(self._subjects))
+        return row
 
     def take(self) -> list[tuple[Subject, Place | None, Place]]:
         """The findings since the last call, in the order in which the GPU made them: before the launch, and after."""
-        table = np.empty(len(self._rows) + 1, _NOTE)
-        self._now(cu.cuMemcpyDtoHAsync, table.ctypes.data, self._table.ptr, table.nbytes)
-        rows = np.flatnonzero(table["after"] != kernels.NONE)
-        subjects, found = [subject for subject, _, _ in self._rows] if rows.size else [], []
-        for row in rows[np.argsort(table["order"][rows])]:
-            order, before, after = (int(table[name][row]) for name in ("order", "before", "after"))
-            if order not in self._taken:
-                self._taken.add(order)
-                found.append((subjects[row - 1], None if before == kernels.NONE else _place(before), _place(after)))
+        found = []
+        with self._lock:
+            while self._logged_rows[self._taken] != kernels.NONE:
+                row, before, after = self._entries[self._taken].item()
+                found.append(
+                    (self._subjects[row - 1], None if before == kernels.NONE else _place(before), _place(after))
+                )
+                self._taken += 1
         return found
-
-    def _now(self, function: object, *args: int) -> None:
-        with self._stream._device:
-            call(function, *args, self._stream._raw)  # type: ignore[arg-type]
-            call(cu.cuStreamSynchronize, self._stream._raw)
 
 
 def _place(packed: int) -> Place:
-    return Place(packed >> 56 & 127, packed % (1 << 56), bool(packed >> 63))
+    return Place(packed >> _INDEX_BITS & 127, packed % (1 << _INDEX_BITS), bool(packed >> 63), bool(packed >> 62 & 1))

@@ -62,6 +62,8 @@ class EagerOrder:
     def __init__(self) -> None:
         self._regions: Regions[History] = Regions(dict)
         self._stamps = itertools.count()
+        self._busy: set[Timeline] = set()
+        """Those with work that the host may not have seen finish."""
 
     def add(self, line: Timeline, uses: Sequence[Use]) -> list[Conflict]:
         """One piece of work. Returns its conflicts with the work that it doesn't follow."""
@@ -69,11 +71,11 @@ class EagerOrder:
             self._shrink()
         line.count += 1
         conflicts: list[Conflict] = []
-        stamp = next(self._stamps)
+        stamp, alone = next(self._stamps), self._follows_all(line)
         for use in uses:
             access = use.access
             region = self._regions.find(access.ptr, access.layout)
-            for other in region.overlapping:
+            for other in () if alone else self._regions.overlapping(region):
                 if len(other.state) > (line in other.state):
                     conflicts += _unordered(other.state, line, use)
             if (mine := region.state.get(line)) is None:
@@ -81,10 +83,23 @@ class EagerOrder:
             mine[use.who, access.written] = line.count, stamp, use
         return conflicts
 
-    def forget(self, low: int, high: int, lines: Iterable[Timeline]) -> None:
-        """Whoever gets this memory next will follow all that `lines` have done to it."""
-        for region, line in itertools.product(self._regions.meeting(low, high), lines):
-            region.state.pop(line, None)
+    def forget(self, low: int, high: int, clocks: Iterable[Clock] | None) -> None:
+        """Whoever gets this memory next will follow all that `clocks` do, or with None everything."""
+        followed = [pair for clock in clocks or () for pair in clock.items()]
+        for region in self._regions.meeting(low, high):
+            if clocks is None:
+                region.state.clear()
+            for line, count in followed:
+                if later := {key: use for key, use in region.state.pop(line, {}).items() if use[0] > count}:
+                    region.state[line] = later
+
+    def _follows_all(self, line: Timeline) -> bool:
+        """As nearly all work does. It can then conflict with nothing."""
+        self._busy.add(line)
+        if len(self._busy) == 1:
+            return True
+        self._busy = {other for other in self._busy if other.count > other.finished}
+        return all(other is line or line.clock.get(other, 0) == other.count for other in self._busy)
 
     def _shrink(self) -> None:
         def last_unsettled_use(region: Region[History]) -> int:
@@ -124,10 +139,10 @@ class GraphOrder:
 
     def add_uses(self, node: int, uses: Sequence[Use]) -> list[tuple[int, Conflict]]:
         """Returns the conflicts with earlier nodes that aren't its ancestors, each with the last such node."""
-        conflicts, strangers = [], ~(self.ancestors[node] | 1 << node)
+        conflicts, strangers = [], (1 << len(self.ancestors)) - 1 & ~(self.ancestors[node] | 1 << node)
         for use in uses:
             region = self._regions.find(use.access.ptr, use.access.layout)
-            for other in region.overlapping:
+            for other in self._regions.overlapping(region) if strangers else ():
                 for nodes, earlier in other.state.values():
                     if (unordered := nodes & strangers) and _conflict(earlier, use):
                         conflicts.append((unordered.bit_length() - 1, (earlier, use)))

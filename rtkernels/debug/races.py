@@ -1,14 +1,13 @@
 """The race check: tells ordering.py what the runtime does, and puts its conflicts into words."""
 
 import sys
-import threading
 import warnings
 import weakref
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from rtkernels.debug import ordering
-from rtkernels.debug.captured import CapturedGraph
+from rtkernels.debug import foreign, ordering
+from rtkernels.debug.captured import CapturedGraph, Captures
 from rtkernels.debug.findings import Finding, Site, site_of
 from rtkernels.debug.ordering import Clock, Conflict, EagerOrder, Timeline, Use
 from rtkernels.errors import RtkernelsWarning
@@ -16,48 +15,38 @@ from rtkernels.runtime.memory import Buffer
 from rtkernels.runtime.observers import Access, Observer, Work
 from rtkernels.runtime.stream import Event, Stream
 from rtkernels.runtime.stream_handles import PER_THREAD_HANDLE
-from rtkernels.runtime.submit import Replay, captures
-
-_FOREIGN_GRAPHS_KEPT = 8
+from rtkernels.runtime.submit import Replay
 
 
 class Who(NamedTuple):
     site: Site
-    stream: int
+    stream: int | None
+    """None for the host."""
     foreign: bool
-    """Whether another library may have made this stream wait."""
+    """Whether something that we can't see may have made this stream wait."""
     replayed_at: Site | None = None
 
 
 class RaceCheck(Observer):
-    def __init__(self, report: Callable[[Finding], None]) -> None:
-        self._report = report
-        self._lock = threading.RLock()
-        self._order = EagerOrder()
+    def __init__(self, report: Callable[[Finding], None], captures: Captures) -> None:
+        self.report, self._captures, self._lock = report, captures, captures.lock
+        self._order, self._host = EagerOrder(), Timeline()
         self._key = object()
         self._replays: weakref.WeakKeyDictionary[Replay, Clock] = weakref.WeakKeyDictionary()
         self._foreign: dict[tuple[int, int], Timeline] = {}
         self._events: weakref.WeakKeyDictionary[Event, Clock] = weakref.WeakKeyDictionary()
         self._reported: set[tuple[Site, str, Site, str]] = set()
-        self.captures: dict[int, CapturedGraph] = {}
-        """The latest ones, by capture id. A Graph of ours holds its own for as long as it lives."""
         self.disjoint: list[tuple[int, int, object]] = []
         """The open `disjoint` blocks: a span of addresses and its group."""
 
     def after(self, work: Work, stream: Stream, written: Sequence[Buffer]) -> None:
-        self.add(work.name, work.accesses(), stream, work if isinstance(work, Replay) else None)
-
-    def add(self, name: str, accesses: Sequence[Access], stream: Stream, replay: Replay | None = None) -> None:
-        site, capture = site_of(name), stream._capture_id()
-        who = Who(site, stream.handle, _is_foreign(stream))
-        if replay is not None:
-            uses = _replayed_uses(replay, who)
+        if isinstance(work, foreign.Work):
+            self.add(Who(work.site, stream.handle, False), work.accesses(), stream)
         else:
-            uses = [
-                Use(access, who, self._group(access) if self.disjoint else None)
-                for access in accesses
-                if access.layout.size
-            ]
+            self.add(issued(work.name, stream), work.accesses(), stream, work if isinstance(work, Replay) else None)
+
+    def add(self, who: Who, accesses: Sequence[Access], stream: Stream, replay: Replay | None = None) -> None:
+        capture, uses = stream._capture_id(), _replayed_uses(replay, who) if replay else self._uses(who, accesses)
         with self._lock:
             if capture is None:
                 line = self._timeline(stream)
@@ -67,9 +56,21 @@ class RaceCheck(Observer):
                 if replay is not None:
                     self._replays[replay] = line.now()
             else:
-                conflicts = self._captured(capture).add(stream, site, uses)
+                conflicts = self._captures[capture].add(stream, who.site, uses)
             for conflict in conflicts:
                 self._describe(conflict, in_graph=capture is not None)
+
+    def host_used(self, work: Work) -> None:
+        assert isinstance(work, foreign.Work)
+        with self._lock:
+            for conflict in self._order.add(
+                self._host, self._uses(Who(work.site, None, not work.certain), work.accesses())
+            ):
+                self._describe(conflict, in_graph=False)
+            ordering.host_saw(self._host.now())
+
+    def captured(self, replay: Replay, stream: Stream) -> None:
+        replay.seen = self._captures[stream._capture_id() or 0]
 
     def recorded(self, event: Event, stream: Stream) -> None:
         with self._lock:
@@ -93,9 +94,10 @@ class RaceCheck(Observer):
         with self._lock:
             self._timeline(stream).follow(self._timeline(other).now())
 
-    def freed(self, ptr: int, nbytes: int, streams: Sequence[Stream]) -> None:
+    def freed(self, ptr: int, nbytes: int, streams: Sequence[Stream] | None) -> None:
         with self._lock:
-            self._order.forget(ptr, ptr + nbytes, [self._timeline(stream) for stream in streams])
+            clocks = None if streams is None else [self._timeline(stream).now() for stream in streams]
+            self._order.forget(ptr, ptr + nbytes, clocks)
 
     def _timeline(self, stream: Stream) -> Timeline:
         if stream._owned or stream.handle == PER_THREAD_HANDLE:
@@ -104,26 +106,26 @@ class RaceCheck(Observer):
         key = (stream._device.ordinal, stream.handle)
         return self._foreign.get(key) or self._foreign.setdefault(key, Timeline())
 
-    def _captured(self, capture: int) -> CapturedGraph:
-        if capture not in self.captures:
-            self.captures = dict(list(self.captures.items())[-_FOREIGN_GRAPHS_KEPT:]) | {capture: CapturedGraph()}
-            if ours := captures.get(capture):
-                ours.seen = self.captures[capture]
-        return self.captures[capture]
+    def _uses(self, who: Who, accesses: Sequence[Access]) -> list[Use]:
+        if foreign.allocations:  # our own operations know only addresses, but most of those start a tensor
+            accesses = [
+                one if one.allocation else one._replace(allocation=foreign.allocations.get(one.ptr)) for one in accesses
+            ]
+        return [Use(one, who, self._group(one) if self.disjoint else None) for one in accesses if one.layout.size]
 
     def _group(self, access: Access) -> object:
-        start, end = (access.ptr + offset for offset in access.layout.span)
+        start, end = access.span
         return next((group for low, high, group in self.disjoint if low <= start and end <= high), None)
 
     def _describe(self, conflict: Conflict, in_graph: bool) -> None:
         (first, earlier, _), (second, later, _) = conflict
         assert isinstance(earlier, Who) and isinstance(later, Who)
         key = (earlier.site, first.name, later.site, second.name)
-        if key in self._reported:
+        if key in self._reported or _went_back_to_the_driver(first, second):
             return
         self._reported.add(key)
         certain = in_graph or not (earlier.foreign or later.foreign)
-        (low, high), (other_low, other_high) = ([a.ptr + offset for offset in a.layout.span] for a in (first, second))
+        (low, high), (other_low, other_high) = first.span, second.span
         start, end = max(low, other_low), min(high, other_high)
         verdict, witness = "a race" if certain else "a possible race", "in the graph" if in_graph else "that we saw"
         lines = [
@@ -133,29 +135,42 @@ class RaceCheck(Observer):
             f"  they overlap in bytes {start - other_low:,} to {end - other_low:,} of {second.name}",
         ]
         after, before = (who.replayed_at or who.site for who in (earlier, later))
-        mend = (
-            f"between {after.file}:{after.line} and {before.file}:{before.line}, make stream {later.stream:#x} wait "
-            f"for stream {earlier.stream:#x}, as in second.wait(first)"
-        )
-        if not in_graph and (not certain or _framework_loaded()):
+        mend = f"between {after.file}:{after.line} and {before.file}:{before.line}, "
+        if later.stream is None:
+            mend += f"make the host wait for {_place(earlier)}, as with an event's synchronize()"
+        else:
+            mend += f"make {_place(later)} wait for {_place(earlier)}, as in second.wait(first)"
+            mend += " or torch's wait_stream" * (later.stream in foreign.streams)
+        if (was := first.allocation) and was.freed and not was.in_capture and was is not second.allocation:
+            lines.append(f"  the first tensor was freed at {was.freed.file}:{was.freed.line}, and its memory reused")
+            mend += ". If it was used off the stream that made it, call its record_stream(stream) instead"
+        elif not in_graph and (not certain or "cupy" in sys.modules):
             mend += ". If another library waits already, say so with debug.declare_wait or debug.declare_host_wait"
-        self._report(Finding("races", "\n".join(lines), (earlier.site, later.site), mend, certain))
+        self.report(Finding("races", "\n".join(lines), (earlier.site, later.site), mend, certain))
+
+
+def issued(name: str, stream: Stream) -> Who:
+    """Work that the user's line has just put on `stream`."""
+    followed = stream._owned or stream.handle in foreign.streams
+    return Who(site_of(name), stream.handle, not followed and (stream.handle != 0 or "cupy" in sys.modules))
+
+
+def _went_back_to_the_driver(first: Access, second: Access) -> bool:
+    """torch reuses memory only on the stream that had it. Any other gets it from the driver, which waits for all."""
+    streams = {getattr(access.allocation, "stream", None) for access in (first, second)}
+    return len(streams) == 2 and None not in streams
+
+
+def _place(who: Who) -> str:
+    return "the host" if who.stream is None else f"stream {who.stream:#x}"
 
 
 def _line(access: Access, who: Who) -> str:
     replayed = f", replayed at {who.replayed_at.file}:{who.replayed_at.line}" if who.replayed_at else ""
     return (
-        f"  {who.site}{replayed}, on stream {who.stream:#x},\n"
+        f"  {who.site}{replayed}, on {_place(who)},\n"
         f"    {'writes' if access.written else 'reads'} {access.name}: {access.layout} at {access.ptr:#x}"
     )
-
-
-def _framework_loaded() -> bool:
-    return "torch" in sys.modules or "cupy" in sys.modules
-
-
-def _is_foreign(stream: Stream) -> bool:
-    return not stream._owned and (stream.handle != 0 or _framework_loaded())
 
 
 def _replayed_uses(replay: Replay, who: Who) -> list[Use]:

@@ -1,4 +1,4 @@
-"""Which arrays overlap. Each distinct view is compared with the others once, when it is first seen."""
+"""Which arrays overlap. Two distinct views are compared at most once each way, and only when somebody asks."""
 
 from collections.abc import Callable, Iterator
 from typing import Any, Generic, TypeVar
@@ -10,15 +10,19 @@ from rtkernels.runtime.layout import Layout
 State = TypeVar("State")
 
 _EXACT_EFFORT = 100_000
+_FEW = 64
+"""A loop over this many regions is as quick as NumPy."""
 
 
 class Region(Generic[State]):
-    __slots__ = ("high", "layout", "low", "overlapping", "ptr", "state")
+    __slots__ = ("compared", "high", "layout", "low", "overlapping", "ptr", "state")
 
     def __init__(self, ptr: int, layout: Layout, state: State) -> None:
         self.ptr, self.layout, self.state = ptr, layout, state
-        self.low, self.high = (ptr + offset for offset in layout.span)
-        self.overlapping: list[Region[State]] = [self]
+        self.low, self.high = ptr + layout.span[0], ptr + layout.span[1]
+        self.overlapping: list[Region[State]] = []
+        """Of the first `compared` regions."""
+        self.compared = 0
 
     @property
     def __array_interface__(self) -> dict[str, Any]:
@@ -35,7 +39,7 @@ class Region(Generic[State]):
 
     def shares_a_byte(self, other: "Region[State]") -> bool:
         """For regions whose spans meet. Interleaved views, such as two halves of each row, share none."""
-        if self.layout.contiguous and other.layout.contiguous:
+        if other is self or (self.layout.contiguous and other.layout.contiguous):
             return True
         return np.may_share_memory(self, other, max_work=_EXACT_EFFORT)  # type: ignore[arg-type, call-arg, unused-ignore]
 
@@ -56,27 +60,31 @@ class Regions(Generic[State]):
     def find(self, ptr: int, layout: Layout) -> Region[State]:
         region = self._by_view.get((ptr, layout))
         if region is None:
-            region = Region(ptr, layout, self._new_state())
-            for other in self.meeting(region.low, region.high):
-                if region.shares_a_byte(other):
-                    region.overlapping.append(other)
-                    other.overlapping.append(region)
-            self._add(region)
+            self._add(region := Region(ptr, layout, self._new_state()))
         return region
 
-    def meeting(self, low: int, high: int) -> list[Region[State]]:
-        lows, highs = self._spans[:, : len(self)]
-        return [self._in_order[index] for index in np.flatnonzero((lows < high) & (highs > low)).tolist()]
+    def overlapping(self, region: Region[State]) -> list[Region[State]]:
+        """With itself."""
+        if region.compared < len(self._in_order):
+            region.overlapping += filter(region.shares_a_byte, self.meeting(region.low, region.high, region.compared))
+            region.compared = len(self._in_order)
+        return region.overlapping
+
+    def meeting(self, low: int, high: int, first: int = 0) -> list[Region[State]]:
+        if len(self._in_order) - first <= _FEW:
+            return [region for region in self._in_order[first:] if region.low < high and region.high > low]
+        lows, highs = self._spans[:, first : len(self._in_order)]
+        return [self._in_order[first + index] for index in ((lows < high) & (highs > low)).nonzero()[0].tolist()]
 
     def keep_only(self, regions: list[Region[State]]) -> None:
-        kept, self._by_view, self._in_order = set(regions), {}, []
+        self._by_view, self._in_order = {}, []
         for region in regions:
-            region.overlapping = [other for other in region.overlapping if other in kept]
+            region.overlapping, region.compared = [], 0
             self._add(region)
 
     def _add(self, region: Region[State]) -> None:
-        if len(self) == self._spans.shape[1]:
+        if (index := len(self._in_order)) == self._spans.shape[1]:
             self._spans = np.tile(self._spans, 2)
-        self._spans[:, len(self)] = region.low, region.high
+        self._spans[0, index], self._spans[1, index] = region.low, region.high
         self._by_view[region.ptr, region.layout] = region
         self._in_order.append(region)

@@ -2,19 +2,33 @@
 
 import dataclasses
 import re
-import signal
 import tempfile
-import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from xml.etree.ElementTree import Element, ParseError, XMLPullParser
 
+from rtkernels.debug import preloading
 from rtkernels.debug.source_lines import Index, Stack, stack_of
-from rtkernels.debug.supervised import POLL_SECONDS, Supervised
+from rtkernels.debug.supervised import Supervised
 from rtkernels.debug.toolkit import require_tool
 
 TOOLS = ("memcheck", "racecheck", "synccheck", "initcheck")
+KERNELS_OF = {
+    "vendor": ["cublas", "cudnn", "cutlass", "nccl", "nvjet", "xmma", "ampere_", "gemv2", "gemvx", "gemmk1", "gemmSN"],
+    "torch": ["_ZN2at", "at_cuda_detail", "pytorch_flash", "fmha_cutlass"],
+}
+"""Parts of their mangled names."""
+
+_NEED_BOUNDS = {"memcheck": "an overrun from one array into the next", "initcheck": "unset memory that was used before"}
+_POOLED = {
+    "torch-graph": "for tensors made inside torch's graph captures; run that step eagerly too",
+    "torch-pool": "for torch's tensors from its first private pool on, as with torch.compile's graphs",
+    "torch-other": "for torch's tensors, as its allocator went on caching",
+    "CuPy": "for arrays in CuPy's pool",
+    "JAX": "for arrays in JAX's pool",
+}
+"""By the note that preload/sitecustomize.py leaves."""
 
 _OPTIONS = {"--strip-paths": "no", "--show-backtrace": "device", "--print-limit": "10000"}
 _TOOL_OPTIONS = {
@@ -57,33 +71,38 @@ class Report:
     notes: list[str]
 
 
-def sanitize(command: Sequence[str], tool: str, options: Sequence[str], stdout: int | None) -> Report:
+def sanitize(
+    command: Sequence[str],
+    tool: str,
+    options: Sequence[str],
+    stdout: int | None,
+    skip: Sequence[str] = (),
+    keep_torch_cache: bool = False,
+) -> Report:
     """Raises OSError if the sanitizer is missing, or didn't check the command to its end."""
     given = [option.partition("=")[0] for option in options]
     for option, name in zip(options, given, strict=True):
         if name in _RESERVED or not name.startswith("-"):
             raise ValueError(f"--option is {option!r}; it should be --NAME or --NAME=VALUE, and none of {_RESERVED}")
     defaults = [f"{k}={v}" for k, v in (_OPTIONS | _TOOL_OPTIONS.get(tool, {})).items() if k not in given]
+    for text in (text for name in skip for text in KERNELS_OF.get(name, [name])):
+        if not re.fullmatch(r"\w+", text):
+            raise ValueError(f"--skip is {text!r}; it should be {', '.join(KERNELS_OF)} or a part of a kernel's name")
+        defaults += ["--kernel-name-exclude", f"kns={text}"]
     sanitizer = require_tool("compute-sanitizer")
     with tempfile.TemporaryDirectory() as folder:
-        xml, log = Path(folder, "records.xml"), Path(folder, "log")
+        xml, log, said = Path(folder, "records.xml"), Path(folder, "log"), Path(folder, "notes")
         files = [f"--save={xml}".replace("%", "%%"), f"--log-file={log}".replace("%", "%%")]
         words = [sanitizer, f"--tool={tool}", "--xml", *files, *defaults, *options, *command]
-        with Supervised(words, {}, stdout) as run:
-            status = _wait(run)
+        job = "observe" if keep_torch_cache else "uncache"
+        with Supervised(words, preloading.environment(job, said) if tool in _NEED_BOUNDS else {}, stdout) as run:
+            status = run.wait(spared=("compute-sanitiz", "TreeLauncher"))  # they would die with the XML unwritten
         records, remarks = (path.read_text(errors="replace") if path.exists() else "" for path in (xml, log))
-    return read_report(records, remarks, status)
-
-
-def _wait(run: Supervised) -> int:
-    """The first Ctrl-C is passed on, so that a server can end in order. The second ends it."""
-    for interrupts in (0, 1):
-        while run.interrupts == interrupts:
-            if (status := run.process.poll()) is not None:
-                return status
-            time.sleep(POLL_SECONDS)
-        run.pass_on_interrupt(spared=("compute-sanitiz", "TreeLauncher"))  # they would die with the XML unwritten
-    return -signal.SIGKILL
+        hidden = [where for name, where in _POOLED.items() if (said / name).exists()]
+    report = read_report(records, remarks, status)
+    report.notes.extend(f"Not seen: {_NEED_BOUNDS[tool]}, {where}." for where in hidden)
+    report.notes.extend(f"Not seen: the kernels that --skip {name} left out." for name in skip)
+    return report
 
 
 def read_report(xml: str, log: str, status: int) -> Report:

@@ -2,17 +2,21 @@
 
 import atexit
 import contextlib
+import importlib
 import os
 import sys
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+from rtkernels.debug import foreign
 from rtkernels.debug.canaries import CanaryCheck
-from rtkernels.debug.captured import CapturedGraph
+from rtkernels.debug.captured import CapturedGraph, Captures
+from rtkernels.debug.coverage import Coverage
 from rtkernels.debug.findings import Finding
 from rtkernels.debug.nans import NanCheck
-from rtkernels.debug.races import RaceCheck
+from rtkernels.debug.preload.rtkernels_imports import when_imported
+from rtkernels.debug.races import RaceCheck, issued
 from rtkernels.debug.trace import Trace
 from rtkernels.errors import CudaError
 from rtkernels.runtime.array import DeviceArray
@@ -25,39 +29,77 @@ from rtkernels.runtime.stream import Event, Stream, as_stream
 
 _CHECKS = ("races", "nans", "canaries", "trace")
 
+from_setting: "Report | None" = None
+
 
 class Report:
-    """What `checks` gives. `findings` is complete once the block has ended."""
+    """What `checks` gives. It is complete once the block has ended. As text, it is the closing summary."""
 
     def __init__(self, names: Sequence[str], quiet: bool) -> None:
-        for name in names:
-            if name not in _CHECKS:
-                raise ValueError(f"there is no check {name!r}; there are {', '.join(_CHECKS)}")
         self.findings: list[Finding] = []
-        self._quiet = quiet
-        self._races = RaceCheck(self._add) if "races" in names else None
+        self._names, self._quiet, self._captures = ",".join(names), quiet, Captures()
+        self._coverage = Coverage(self._captures)
         # The race check goes first, to see the work itself as the stream's last node.
-        self._observers: list[Observer] = [self._races] if self._races else []
-        if "trace" in names:
-            self._observers.append(Trace())
-        on_device = [
-            check(self._add) for name, check in (("nans", NanCheck), ("canaries", CanaryCheck)) if name in names
-        ]
+        self._observers: list[Observer] = [RaceCheck(self._add, self._captures)] if "races" in names else []
+        self._observers += [self._coverage, *([Trace()] if "trace" in names else [])]
+        on_device: list[Observer] = [NanCheck(self._add, self._coverage.missed)] if "nans" in names else []
+        on_device += [CanaryCheck(self._add)] if "canaries" in names else []
         self._pending = _Pending(on_device)
         self._observers += [*on_device, self._pending] if on_device else []
 
+    @property
+    def checked(self) -> dict[str, int]:
+        """How much work of each kind, such as "torch operator"."""
+        return dict(+self._coverage.checked)
+
+    @property
+    def unseen(self) -> list[str]:
+        """What the checks couldn't see, in words."""
+        return self._coverage.unseen
+
     def draw(self, graph: Graph | None = None) -> str:
         """A graph with its races marked, in Graphviz's DOT. By default the last one captured, by any library."""
-        captured = list(self._races.captures.values()) if self._races else []
+        captured = list(self._captures.graphs.values()) if isinstance(self._observers[0], RaceCheck) else []
         seen = graph._work.seen if graph is not None else captured[-1] if captured else None
         if not isinstance(seen, CapturedGraph):
             raise ValueError("that graph wasn't captured under the race check, so there is nothing to draw")
         return seen.to_dot()
 
+    def __str__(self) -> str:
+        return f"rtkernels {self._names}: {self._coverage}\nrtkernels {self._names}: {len(self.findings)} found"
+
     def _add(self, finding: Finding) -> None:
         self.findings.append(finding)
         if not self._quiet:
             print(finding, file=sys.stderr, flush=True)
+
+    @contextlib.contextmanager
+    def _listening(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            stack.callback(self._finish)
+            stack.callback(self._leave)
+            observers.extend(self._observers)
+            follow = "rtkernels.torch_debug"  # by its name, as the core imports no torch
+            stack.enter_context(
+                when_imported("torch", lambda: stack.enter_context(importlib.import_module(follow).following()))
+            )
+            yield
+
+    def _leave(self) -> None:
+        observers[:] = [observer for observer in observers if observer not in self._observers]
+
+    def _finish(self) -> None:
+        failure = sys.exception()
+        try:
+            if not isinstance(failure, KeyboardInterrupt | TimeoutError):
+                self._pending.wait()
+        except CudaError:
+            if failure is None:
+                raise
+        finally:  # the log is in host memory, so it is read even after a fault, which a NaN often leads to
+            self._pending.read()
+            if not self._quiet:
+                print(self, file=sys.stderr, flush=True)
 
 
 class _Pending(Observer):
@@ -66,48 +108,58 @@ class _Pending(Observer):
     def __init__(self, readers: Sequence[Observer]) -> None:
         self.readers = readers
         self.last: defaultdict[tuple[Device, int], Event] = defaultdict(Event)
+        self.lasting: set[Stream] = set()
+        """Streams that are never destroyed, so their end can be marked later."""
 
     def after(self, work: Work, stream: Stream, written: Sequence[Buffer]) -> None:
-        if not stream._capturing():
+        if isinstance(work, foreign.Work) and stream._last_use is None:
+            self.lasting.add(stream)
+        elif not stream._capturing():
             self.last[stream._device, stream.handle]._record(stream)
 
     def wait(self) -> None:
-        for event in list(self.last.values()):
+        for event in [*self.last.values(), *filter(None, [stream._mark() for stream in list(self.lasting)])]:
             event._poll()
+
+    def read(self) -> None:
         for reader in self.readers:
             reader.host_waited(Event())
 
 
+def parse_names(words: Iterable[str]) -> list[str]:
+    names = [word.strip() for word in words if word.strip()]
+    for name in names:
+        if name not in _CHECKS:
+            raise ValueError(f"there is no check {name!r}; there are {', '.join(_CHECKS)}")
+    return names
+
+
 @contextlib.contextmanager
 def checks(*names: str, quiet: bool = False) -> Iterator[Report]:
-    """Check the block's work, in all threads: "races", "nans", "canaries" or "trace"; by default the first three.
+    """Check the block's work, torch's too: "races", "nans", "canaries" or "trace"; by default the first three.
 
     Findings are printed to stderr unless `quiet`, and collected in the Report. Capture graphs inside the block.
     """
-    report = Report(names or _CHECKS[:3], quiet)
-    observers.extend(report._observers)
-    try:
+    report = Report(parse_names(names) or _CHECKS[:3], quiet)
+    with report._listening():
         yield report
-    finally:
-        observers[:] = [observer for observer in observers if observer not in report._observers]
-        if not isinstance(sys.exc_info()[1], CudaError | KeyboardInterrupt | TimeoutError):
-            report._pending.wait()
 
 
 def start_from_setting(setting: str) -> None:
     """RTKERNELS_DEBUG: the checks stay on until the process ends."""
+    global from_setting
     try:
-        report = Report([name.strip() for name in setting.split(",") if name.strip()], quiet=False)
+        from_setting = Report(parse_names(setting.split(",")), quiet=False)
     except ValueError as error:
         raise ValueError(f"RTKERNELS_DEBUG is {setting!r}, but {error}") from None
-    observers.extend(report._observers)
+    stack = contextlib.ExitStack()
+    stack.enter_context(from_setting._listening())
 
     @atexit.register
     def finish(pid: int = os.getpid()) -> None:
         if os.getpid() == pid:
             with contextlib.suppress(CudaError):
-                report._pending.wait()
-            print(f"rtkernels {setting}: {len(report.findings)} found", file=sys.stderr)
+                stack.close()
 
 
 def _race_checks() -> list[RaceCheck]:
@@ -118,12 +170,17 @@ def declare(name: str, *, reads: Sequence[Any] = (), writes: Sequence[Any] = (),
     """Tell the race check of work that was just issued without us. `stream` defaults as it does for an operation."""
     if not (isinstance(reads, list | tuple) and isinstance(writes, list | tuple) and (reads or writes)):
         raise TypeError("reads and writes should be lists of device arrays, and not both empty")
-    for check in _race_checks():
+    if checks := _race_checks():
         arrays, accesses = [DeviceArray(array) for array in (*reads, *writes)], []
         for index, array in enumerate(arrays):
             label = f"reads[{index}]" if index < len(reads) else f"writes[{index - len(reads)}]"
             accesses.append(Access(label, array.ptr, array._layout, index >= len(reads)))
-        check.add(name, accesses, Operands(arrays, [False] * len(arrays)).stream(stream, arrays[0]._buffer.device))
+        on = Operands(arrays, [False] * len(arrays)).stream(stream, arrays[0]._buffer.device)
+        for observer in list(observers):
+            if isinstance(observer, Coverage):
+                observer.declared(on)
+        for check in checks:
+            check.add(issued(name, on), accesses, on)
 
 
 def declare_wait(stream: Any, other: Any) -> None:
@@ -136,8 +193,8 @@ def declare_host_wait(stream: Any = None) -> None:
     """Tell the checks that the host has just waited for `stream`, or with None for everything."""
     for observer in list(observers):
         observer.host_waited(Event() if stream is None else as_stream(stream, None))
-    for check in _race_checks() if stream is None else ():
-        check.host_waited_for_all()
+        if stream is None:
+            observer.host_waited_for_all()
 
 
 @contextlib.contextmanager

@@ -36,8 +36,10 @@ class Supervised:
     It has a session of its own, so Ctrl-C reaches only us, and is counted in `interrupts`.
     """
 
-    def __init__(self, command: Sequence[str], env: Mapping[str, str], stdout: int | None) -> None:
-        self._command, self._env, self._stdout = command, {**os.environ, **env}, stdout
+    def __init__(
+        self, command: Sequence[str], env: Mapping[str, str], stdout: int | None, stderr: int | None = None
+    ) -> None:
+        self._command, self._env, self._stdout, self._stderr = command, {**os.environ, **env}, stdout, stderr
         self.interrupts = 0
 
     def __enter__(self) -> Self:
@@ -53,6 +55,7 @@ class Supervised:
                 self._command,
                 env=self._env,
                 stdout=self._stdout,
+                stderr=self._stderr,
                 start_new_session=True,
                 preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL)),
             )
@@ -72,7 +75,17 @@ class Supervised:
                 self.process.poll()
                 time.sleep(POLL_SECONDS)
 
-    def pass_on_interrupt(self, spared: tuple[str, ...]) -> None:
+    def wait(self, spared: tuple[str, ...] = ()) -> int:
+        """Its status. The first Ctrl-C is passed on, so that a server can end in order. The second ends it."""
+        for interrupts in (0, 1):
+            while self.interrupts == interrupts:
+                if (status := self.process.poll()) is not None:
+                    return status
+                time.sleep(POLL_SECONDS)
+            self._pass_on_interrupt(spared)
+        return -signal.SIGKILL
+
+    def _pass_on_interrupt(self, spared: tuple[str, ...]) -> None:
         """Ctrl-C, for each process in the command's group whose name starts with none of these."""
         for process in _processes():
             if process.group == self.process.pid and not process.name.startswith(spared):

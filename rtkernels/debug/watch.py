@@ -6,16 +6,19 @@ The driver of each process that starts CUDA listens on a pipe, and dumps when it
 import contextlib
 import math
 import os
+import subprocess
+import threading
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+from rtkernels.debug.asserts import FailedAssert, pass_on
 from rtkernels.debug.supervised import POLL_SECONDS, Supervised
 
 _SKIPPED = ("global_memory", "shared_memory", "local_memory", "constbank_memory", "nonrelocated_elf_images", "abort")
 """We stop the processes, rather than the driver: a launcher that saw one abort would kill the rest in mid-dump."""
-_DUMP_SECONDS = 120
+_DUMP_SECONDS, _DRAIN_SECONDS = 120, 10
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,7 @@ class Outcome:
     """The command's own, if it ended by itself."""
     dumps: dict[int, Path | None]
     """By process. None where a dump was due, and never came."""
+    asserts: Sequence[FailedAssert] = ()
 
 
 def watch(command: Sequence[str], timeout: float | None, folder: Path, stdout: int | None) -> Outcome:
@@ -37,12 +41,17 @@ def watch(command: Sequence[str], timeout: float | None, folder: Path, stdout: i
         "CUDA_COREDUMP_PIPE": str(folder / "pipe.%p"),
         "CUDA_COREDUMP_GENERATION_FLAGS": ",".join(f"skip_{what}" for what in _SKIPPED),
     }
+    failures: dict[object, FailedAssert] = {}
     try:
-        with Supervised(command, env, stdout) as child:
-            return _attend(child, timeout, folder)
+        with Supervised(command, env, stdout, subprocess.PIPE) as child:
+            reader = threading.Thread(target=pass_on, args=(child.process.stderr, failures), daemon=True)
+            reader.start()
+            outcome = _attend(child, timeout, folder)
     finally:
         for pipe in folder.glob("pipe.*"):
             pipe.unlink()
+    reader.join(_DRAIN_SECONDS)
+    return replace(outcome, ended_by="fault", asserts=list(failures.values())) if failures else outcome
 
 
 def _attend(child: Supervised, timeout: float | None, folder: Path) -> Outcome:

@@ -9,6 +9,7 @@ from typing import Any
 from rtkernels.errors import CaptureError, CudaError
 from rtkernels.runtime import cleanup, driver
 from rtkernels.runtime.driver import call, cu
+from rtkernels.runtime.observers import observers
 from rtkernels.runtime.stream import CapturedStreams, Stream, enclosing, named_stream
 from rtkernels.runtime.stream_handles import PER_THREAD_HANDLE
 from rtkernels.runtime.submit import Replay, captures, submit
@@ -112,6 +113,10 @@ class _Capture:
 
     @_SureExit
     def __exit__(self, kind: object, error: object, trace: object) -> None:
+        if observers and self._graph is not None and kind is None:
+            with contextlib.suppress(CudaError):  # the capture is spoilt, which ending it reports
+                for observer in list(observers):
+                    observer.captured(self._graph._work, self._graph._stream)
         graph, status = self._graph, self._close()
         if graph is None or kind is not None:
             return

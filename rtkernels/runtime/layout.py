@@ -49,13 +49,17 @@ class Layout:
             reach += stride * (length - 1)
         return False
 
-    @property
+    @functools.cached_property
     def span(self) -> tuple[int, int]:
         """The byte offsets, from the first element, of the lowest byte and of one past the highest."""
         if self.size == 0:
             return 0, 0
-        steps = [stride * (length - 1) for stride, length in zip(self.strides, self.shape, strict=True)]
-        low, high = sum(min(step, 0) for step in steps), sum(max(step, 0) for step in steps) + 1
+        low, high = 0, 1
+        for stride, length in zip(self.strides, self.shape, strict=True):
+            if stride < 0:
+                low += stride * (length - 1)
+            else:
+                high += stride * (length - 1)
         return low * self.dtype.itemsize, high * self.dtype.itemsize
 
     def __str__(self) -> str:

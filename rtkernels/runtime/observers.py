@@ -5,10 +5,11 @@ from typing import Any, NamedTuple, Protocol
 
 from rtkernels.runtime.layout import Layout
 
-# The modules that define these three call the hooks, so they import this one.
+# The modules that define these call the hooks, so they import this one.
 _Stream = Any
 _Event = Any
 _Buffer = Any
+_Replay = Any
 
 
 class Access(NamedTuple):
@@ -19,6 +20,15 @@ class Access(NamedTuple):
     layout: Layout
     written: bool
     scratch: bool = False
+    read: bool = True
+    """False where it is known to be only written."""
+    allocation: Any = None
+    """Another library's memory, if a follower knows it (debug/foreign.py)."""
+
+    @property
+    def span(self) -> tuple[int, int]:
+        low, high = self.layout.span
+        return self.ptr + low, self.ptr + high
 
 
 class Work(Protocol):
@@ -48,8 +58,24 @@ class Observer:
 
     def allocated(self, buffer: _Buffer, stream: _Stream) -> None: ...
 
-    def freed(self, ptr: int, nbytes: int, streams: Sequence[_Stream]) -> None:
-        """The memory won't be reused before the work so far on `streams` has ended."""
+    def freed(self, ptr: int, nbytes: int, streams: Sequence[_Stream] | None) -> None:
+        """The memory won't be reused before the work so far on `streams` has ended, or with None on every stream."""
+
+    def captured(self, replay: _Replay, stream: _Stream) -> None:
+        """The capture that began on `stream` is about to end."""
+
+    # Only a follower of another library calls these.
+
+    def host_waited_for_all(self) -> None: ...
+
+    def host_used(self, work: Work) -> None:
+        """The host itself read or wrote pinned memory."""
+
+    def unwritten(self, ptr: int, layout: Layout, stream: _Stream) -> None:
+        """A new, dense array holds whatever its memory did before."""
+
+    def missed(self, what: str) -> None:
+        """Something happened that the checks can't see into."""
 
 
 observers: list[Observer] = []

@@ -314,4 +314,4 @@ def _take_all(blocks: deque[Block]) -> list[Block]:
 
 def _tell_observers(block: Block) -> None:
     for observer in observers:
-        observer.freed(block.ptr, block.nbytes, block.streams)
+        observer.freed(block.ptr, block.nbytes, None if block.exposure else block.streams)

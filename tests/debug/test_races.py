@@ -7,6 +7,7 @@ import rtkernels as rk
 from examples.bugs import index_key_race, wrong_stream
 from examples.decode import Decoder, graph_of
 from rtkernels import debug
+from rtkernels.runtime.driver import cu
 from tests.support import KERNELS, python, torch_capture
 
 SCALE = rk.Kernel(KERNELS / "portable.cuh", "scale<float>")
@@ -188,7 +189,7 @@ def test_the_whole_step_is_clean_and_its_pdl_edges_are_drawn():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("ordered", [False, True])
-def test_torchs_streams_are_possible_races_until_a_graph_settles_it(ordered):
+def test_our_launches_on_torchs_streams_eagerly_and_in_a_graph(ordered):
     torch = pytest.importorskip("torch")
     x, y, side = torch.zeros(4, device="cuda"), torch.zeros(4, device="cuda"), torch.cuda.Stream()
 
@@ -196,7 +197,6 @@ def test_torchs_streams_are_possible_races_until_a_graph_settles_it(ordered):
         main = torch.cuda.current_stream()
         side.wait_stream(main)
         copy(y, x, None)
-        x.add_(1)
         if ordered:
             side.wait_stream(main)
         with torch.cuda.stream(side):
@@ -207,8 +207,25 @@ def test_torchs_streams_are_possible_races_until_a_graph_settles_it(ordered):
         work()
     with debug.checks("races", quiet=True) as captured, torch_capture(torch, torch.cuda.CUDAGraph()):
         work()
-    assert [race.certain for race in eager.findings] == [False]
+    assert [race.certain for race in eager.findings] == [True] * (not ordered)
     assert [race.certain for race in captured.findings] == [True] * (not ordered)
+
+
+def test_a_report_ends_with_what_was_checked_and_what_was_not(a, x, capsys):
+    with rk.capture(a) as earlier:
+        x.fill(0)
+    with debug.checks("races") as report, pytest.warns(rk.RtkernelsWarning):
+        with rk.capture(a) as graph:
+            x.fill(1)
+            (status,) = cu.cuMemsetD8Async(x.ptr, 0, 4, a.handle)  # undescribed, but no kernel
+            bare = SCALE.prepare(1, 1, x, x, 1, 1)._launch
+            bare.issue(a)
+        graph.replay(), earlier.replay()
+    assert not status and report.checked == {"rtkernels call": 1, "graph replay": 1}
+    undescribed, from_before, _ = report.unseen
+    assert undescribed.startswith(f"1 kernel node that nobody described, in the graph captured at {__file__}:")
+    assert undescribed.endswith(": scale") and "captured with the checks off" in from_before
+    assert capsys.readouterr().err == f"{report}\n" and from_before in str(report)
 
 
 @pytest.mark.gpu

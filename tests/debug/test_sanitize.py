@@ -1,3 +1,4 @@
+import os
 import signal
 import sys
 
@@ -102,6 +103,25 @@ def test_the_text_report_and_the_sanitizers_arguments(tmp_path):
     assert "at /src/examples/bugs/shared_race.cuh:8" in output and output.endswith("racecheck: 1 finding\n")
 
 
+def test_skipped_kernels_are_excluded_and_owned_up_to(tmp_path):
+    words = ["--skip", "vendor", "--skip", "my_gemm", "--", "true"]
+    output = python("-m", "rtkernels", "sanitize", *words, PATH=player(tmp_path, "clean", "")).stdout
+    assert "--kernel-name-exclude kns=nvjet " in output and "--kernel-name-exclude kns=my_gemm true\n" in output
+    assert output.endswith("Not seen: the kernels that --skip my_gemm left out.\nmemcheck: 0 findings\n")
+
+
+def test_a_pool_that_hides_overruns_is_owned_up_to_and_the_users_sitecustomize_still_runs(tmp_path):
+    (tmp_path / "cupy.py").write_text("")
+    (tmp_path / "sitecustomize.py").write_text("MINE = 7")
+    path = player(tmp_path, "clean", "sys.exit(os.spawnv(os.P_WAIT, sys.argv[-3], sys.argv[-3:]))")
+    command = [sys.executable, "-c", "import cupy, sitecustomize; exit(sitecustomize.MINE)"]
+    _, report = as_json(
+        "sanitize", "--", *command, PATH=path, PYTHONPATH=f"{tmp_path}:{os.environ.get('PYTHONPATH', '')}"
+    )
+    assert report["status"] == 7
+    assert report["notes"] == ["Not seen: an overrun from one array into the next, for arrays in CuPy's pool."]
+
+
 def test_ctrl_c_is_passed_on_and_the_report_still_comes(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", player(tmp_path, "trap", "sys.exit(os.spawnv(os.P_WAIT, sys.argv[-3], sys.argv[-3:]))"))
     assert "1 finding; the command exited with status 7" in interrupted_server("memcheck", "")
@@ -113,6 +133,7 @@ def test_ctrl_c_is_passed_on_and_the_report_still_comes(tmp_path, monkeypatch):
         (["--", sys.executable], "compute-sanitizer was not found"),
         (["--", "no-such-program"], "no-such-program was not found"),
         ([], "no command"),
+        (["--skip", "a,b", "--", sys.executable], "--skip is 'a,b'"),
         (["--option=--save=x", "--", sys.executable], "--option is '--save=x'"),
     ],
 )
@@ -145,6 +166,38 @@ class TestOnTheGpu:
     def test_its_twin_is_clean(self, name, tool):
         clean = {"tool": tool, "status": 0, "findings": [], "notes": []}
         assert as_json("sanitize", "--tool", tool, "--", *bug(name, "--fixed")) == (0, clean)
+
+    def test_an_overrun_that_torchs_allocator_would_hide(self):
+        pytest.importorskip("triton")
+        status, report = as_json("sanitize", "--", *bug("triton_overrun"))
+        (finding,) = report["findings"]
+        assert (status, finding["accesses"][0]["stack"]) == (1, [line_of(BUGS / "triton_overrun.py", "# BUG")])
+
+    @pytest.mark.parametrize(
+        ("flags", "args", "note"),
+        [([], ["--fixed"], "graph captures"), (["--keep-torch-cache"], [], "went on caching")],
+    )
+    def test_what_torchs_allocator_still_hides_is_said(self, flags, args, note):
+        pytest.importorskip("triton")
+        status, report = as_json("sanitize", *flags, "--", *bug("triton_overrun", *args))
+        assert (status, report["findings"]) == (0, []) and note in report["notes"][0]
+
+    def test_torch_compiles_graphs_still_work(self):
+        pytest.importorskip("torch")
+        code = """import torch
+f = torch.compile(lambda x: x.sin() + 1, backend="cudagraphs")
+assert [f(torch.zeros(1, device="cuda")).item() for _ in range(4)] == [1] * 4"""
+        status, report = as_json("sanitize", "--", sys.executable, "-c", code)
+        assert status == 0 and "private pool" in report["notes"][-1]
+
+    def test_vendor_libraries_can_be_left_out(self):
+        pytest.importorskip("torch")
+        code = """import runpy, torch
+for rows in (1, 64, 512):
+    (torch.ones(rows, 1024, device="cuda").bfloat16() @ torch.ones(1024, 1024, device="cuda").bfloat16()).sum().item()
+runpy.run_module("examples.bugs.shared_race", None, "__main__")"""
+        _, report = as_json("sanitize", "--tool", "racecheck", "--skip", "vendor", "--", sys.executable, "-c", code)
+        assert [finding["kernel"] for finding in report["findings"]] == ["reverse"]
 
     def test_a_command_that_never_uses_cuda_is_not_clean(self):
         status, report = as_json("sanitize", "--", sys.executable, "-c", "")

@@ -6,6 +6,7 @@ import pytest
 import rtkernels as rk
 from examples.bugs import silent_nan
 from rtkernels import debug
+from rtkernels.debug.nans import NanCheck
 from tests.support import KERNELS, late_copy, python
 
 SCALE = rk.Kernel(KERNELS / "portable.cuh", "scale<float>")
@@ -56,6 +57,23 @@ def test_a_nan_from_outside_is_traced_to_the_first_input():
         SCALE.launch(1, 3, middle, last, 2, 3)
     (nan,) = report.findings
     assert not nan.certain and "already in argument 0 (in), index [2]" in nan.message
+
+
+@pytest.mark.parametrize(("value", "found"), [(np.nan, 2), (-np.inf, 0), (np.inf, 0)])
+def test_a_nan_among_logits_is_reported_though_it_is_tolerated(value, found):
+    logits = rk.to_device([[0, 1, 2], [3, value, 4]], "f4")
+    with debug.checks("nans", quiet=True) as report:
+        rk.sample_tokens(logits), rk.build_tree_from_logits(logits, 2)
+    assert [nan.sites[0].name for nan in report.findings] == ["sample_tokens", "build_tree_from_logits"][:found]
+    assert all("logits, index [1, 1]" in nan.message for nan in report.findings)
+
+
+@pytest.mark.parametrize("dtype", ["float64", "float32", "bfloat16", "float8_e5m2"])
+def test_another_librarys_stale_nans_become_poison(dtype):
+    array, stream = rk.to_device(np.array([1, np.nan, -np.inf, np.inf], dtype)), rk.Stream()
+    NanCheck(pytest.fail, pytest.fail).unwritten(array.ptr, array._layout, stream)
+    stream.synchronize()
+    assert (array.numpy().view(f"i{array.dtype.itemsize}") == -1).tolist() == [False, True, False, True]
 
 
 @pytest.mark.parametrize("in_graph", [False, True])

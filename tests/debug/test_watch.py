@@ -62,6 +62,17 @@ def test_a_fault_is_placed_where_it_began(name, problem, line, thread):
     assert (fault.problem, fault.stack[0].line, fault.thread) == (problem, line, thread)
 
 
+def test_blocks_that_never_started_are_counted_only_on_a_full_gpu():
+    assert [kernel.unstarted for kernel in recorded("grid_barrier").kernels] == [36]
+    (kernel,) = recorded("grid_barrier", lambda _, answer: answer.replace("0x0ffffffffffffffff", "0x0")).kernels
+    assert kernel.unstarted == 0
+
+
+def test_a_failed_assert_is_a_fault():
+    fault = recorded("failed_assert").fault
+    assert (fault.problem, fault.kernel, fault.stack[0].line) == ("Assertion failed", "look_up", 5)
+
+
 def test_an_unreadable_dump_is_not_taken_for_an_idle_gpu():
     assert recorded("idle") == Dump(None, [])
     with pytest.raises(ValueError, match="Failed to read core file"):
@@ -116,6 +127,21 @@ def test_a_fault_stops_the_command_and_keeps_the_dump(tmp_path, name, status, ke
     (dump,) = report["dumps"]
     assert (got, report["ended_by"]) == (status, "fault") and dump[key] and not alive(dump["pid"])
     assert Path(dump["path"]).read_text() == "begun\nwhole\n"
+
+
+def test_an_asserts_message_is_reported_even_if_no_dump_comes():
+    line = (
+        f"{BUGS}/failed_assert.cuh:5: void look_up(int): block: [1,0,0], thread: [%d,0,0] Assertion `a < [b]` failed."
+    )
+    code = f"import sys; print('50%\\r' + {line!r} % 2, {line!r} % 3, sep='\\n', file=sys.stderr)"
+    result = python("-m", "rtkernels", "watch", "--", sys.executable, "-c", code)
+    assert result.returncode == 1 and line % 3 in result.stderr
+    assert result.stdout.splitlines()[:3] == [
+        "The command exited with status 0, and a kernel faulted.",
+        "An assert failed: a < [b]",
+        "  in 2 threads, such as thread (2,0,0) of block (1,0,0)",
+    ]
+    assert "failed_assert.cuh:5  assert(token < rows" in result.stdout
 
 
 def test_without_cuda_gdb_the_dump_is_still_kept(tmp_path):
@@ -174,7 +200,17 @@ class TestOnTheGpu:
         assert (status, report["ended_by"], fault["kernel"]) == (1, "fault", "sum_heads")
         assert "Misaligned" in fault["problem"] and fault["stack"] == [line_of(BUGS / "misaligned_load.cuh")]
 
-    @pytest.mark.parametrize("name", ["hang", "misaligned_load"])
+    def test_the_planted_grid_barrier(self, tmp_path):
+        result = python("-m", "rtkernels", "watch", "--timeout", 6, "--dump-dir", tmp_path, "--", *bug("grid_barrier"))
+        assert result.returncode == 1 and "blocks never started" in result.stdout
+
+    def test_the_planted_assert(self, tmp_path):
+        status, report = as_json("watch", "--dump-dir", tmp_path, "--", *bug("failed_assert"))
+        (failed,) = report["asserts"]
+        assert (status, failed["line"], failed["thread"]) == (1, line_of(BUGS / "failed_assert.cuh"), [2, 0, 0])
+        assert "a token is outside the table" in failed["message"]
+
+    @pytest.mark.parametrize("name", ["hang", "misaligned_load", "grid_barrier", "failed_assert"])
     def test_their_twins_are_clean(self, name):
         clean = {"ended_by": "exit", "status": 0, "dumps": []}
         assert as_json("watch", "--timeout", 8, "--", *bug(name, "--fixed")) == (0, clean)

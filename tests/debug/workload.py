@@ -15,6 +15,8 @@ from examples.decode import Decoder, graph_of
 from rtkernels import debug, formats
 from rtkernels.dispatch.registry import variants_for
 from rtkernels.runtime.device import get_device
+from rtkernels.runtime.observers import observers
+from rtkernels.runtime.stream import resolve_stream
 from tests.ops.attention_cases import Case
 from tests.support import DRAFTS, ROOT
 
@@ -111,6 +113,8 @@ def debugging():
         cache[1, 1].fill(0)
     with debug.checks("nans", "canaries"):
         rk.topk_log_probs(cache, 3)
+        for observer in observers:
+            observer.unwritten(cache.ptr, cache._layout, resolve_stream(None))
 
 
 PARTS = (trees, logits, paged_cache, portable_attention, hopper_attention, layouts, step, debugging)

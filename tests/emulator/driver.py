@@ -179,7 +179,7 @@ class Driver(Modules, Streams):
         return types.SimpleNamespace(getPtr=lambda: ctypes.addressof(words))
 
     def cuLaunchKernelEx(self, config, function, table, extra):
-        run, parameters = function
+        run, parameters, symbol = function
         sizes = [parameter.size if parameter.passing == "value" else 8 for parameter in parameters]
         addresses = (ctypes.c_void_p * len(sizes)).from_address(table) if sizes else ()
         values = [ctypes.create_string_buffer(ctypes.string_at(*pair)) for pair in zip(addresses, sizes, strict=True)]
@@ -194,4 +194,4 @@ class Driver(Modules, Streams):
                 assert bands == (BAND, BAND), "a write went out of bounds"
             return OK
 
-        return self._enqueue(config.hStream, work)
+        return self._enqueue(config.hStream, work, symbol)

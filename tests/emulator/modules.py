@@ -27,7 +27,7 @@ class Module:
 
 
 class Modules:
-    """Part of driver.Driver. A function is the pair [run, parameters] that its cuLaunchKernelEx takes."""
+    """Part of driver.Driver. A function is the list [run, parameters, symbol] that its cuLaunchKernelEx takes."""
 
     def __init__(self, folder):
         self.folder = folder
@@ -65,7 +65,7 @@ class Modules:
             self._build(program, library)
         run = ctypes.CDLL(str(library)).run
         run.restype = ctypes.c_char_p
-        return [self._with_variables(run, module, library) if module.variables else run, binary.parameters]
+        return [self._with_variables(run, module, library) if module.variables else run, binary.parameters, symbol]
 
     @staticmethod
     def _with_variables(run, module, library):

@@ -83,6 +83,8 @@ inline int lane() { return current % 32; }
 
 // clang-format off
 inline void __syncthreads() { emulator::wait(emulator::block_barrier); }
+inline void __threadfence() {}
+inline void __threadfence_system() {}
 inline void __syncwarp() { emulator::wait(emulator::warp_barriers[emulator::current / 32]); }
 template <class T> T __shfl_sync(unsigned, T v, int from, int width = 32) { return emulator::gather(v)[emulator::lane() & -width | from & width - 1]; }
 template <class T> T __shfl_xor_sync(unsigned, T v, int by) { return emulator::gather(v)[emulator::lane() ^ by]; }

@@ -7,6 +7,7 @@ import collections
 import itertools
 import threading
 import time
+import types
 
 from cuda.bindings import driver as cu
 
@@ -47,6 +48,7 @@ class Streams:
         self.capturing = {}  # by stream
         self.last_nodes = {}  # by capturing stream
         self.parents = {}  # by graph node
+        self.kernels = {}  # by graph node: the symbol
         self.points = {}  # by event
         self.destroyed = set()
         self.thread = ThisThread()
@@ -60,7 +62,7 @@ class Streams:
         assert int(stream) not in self.destroyed, "the stream was destroyed"
         return (PER_THREAD, threading.get_ident()) if int(stream) == PER_THREAD else int(stream)
 
-    def _enqueue(self, stream, work):
+    def _enqueue(self, stream, work, symbol=None):
         key = self._key(stream)
         if (capture := self.capturing.get(key)) is None:
             return self._queue(key, work)
@@ -68,6 +70,7 @@ class Streams:
             return Result.CUDA_ERROR_STREAM_CAPTURE_INVALIDATED
         node = next(self.handles)
         capture.append(work)
+        self.kernels[node] = symbol
         self.parents[node], self.last_nodes[key] = self.last_nodes[key], [node]
         return OK
 
@@ -170,6 +173,15 @@ class Streams:
 
     def cuGraphNodeGetDependencies(self, node, count):
         return self.parents[node], [cu.CUgraphEdgeData() for _ in self.parents[node]], len(self.parents[node])
+
+    def cuGraphNodeGetType(self, node):
+        return cu.CUgraphNodeType(0 if self.kernels[node] else 1)  # a kernel or a copy
+
+    def cuGraphKernelNodeGetParams(self, node):
+        return types.SimpleNamespace(func=self.kernels[node])
+
+    def cuFuncGetName(self, function):
+        return function
 
     def cuStreamEndCapture(self, stream):
         graph = self.capturing[self._key(stream)]

@@ -1,8 +1,10 @@
-"""What the race check costs."""
+"""What the checks cost."""
 
+import itertools
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import Any
 
 import rtkernels as rk
 from rtkernels import debug
@@ -12,6 +14,30 @@ from tools.benchmark.trees import draft
 
 
 def rows(peers: Peers) -> Iterator[Row]:
+    yield from _our_launches()
+    if peers.torch:
+        yield from _torchs_operators(peers.torch)
+
+
+def _torchs_operators(torch: Any) -> Iterator[Row]:
+    x, lengths = torch.ones(64, 64, device="cuda"), itertools.count()
+    works: dict[str, Callable[[], object]] = {
+        "x + x": lambda: x + x,
+        "x.mul_(1)": lambda: x.mul_(1),
+        "x @ x": lambda: x @ x,
+        "a new shape": lambda: torch.ones(next(lengths) + 1, device="cuda"),
+    }
+    for case, work in works.items():
+        off, added = host_us(work, between=torch.cuda.synchronize), {}
+        for names in ("races", "races nans canaries"):
+            with debug.checks(*names.split(), quiet=True) as report:
+                added[names] = host_us(work, between=torch.cuda.synchronize) - off
+            check(report.checked["torch operator"] > 3000 and not report.findings, "the checks' verdict on torch")
+        beside = {"races alone": added["races"], "afterwards": host_us(work, between=torch.cuda.synchronize) - off}
+        yield Row("the default checks", f"added to {case}", added["races nans canaries"], "us", 100, peers=beside)
+
+
+def _our_launches() -> Iterator[Row]:
     kernel, streams = rk.Kernel(KERNELS, "six_pointers"), (rk.Stream(), rk.Stream())
     launch = partial(kernel.prepare(1, 32, *(rk.empty(1) for _ in range(6))), streams[0])
     log_probs, token_ids = map(rk.to_device, draft(8, 16))
@@ -19,10 +45,10 @@ def rows(peers: Peers) -> Iterator[Row]:
     cases: dict[str, Callable[[], object]] = {"a launch of 6 arrays": launch, "build_tree, 11 arrays": build}
     for case, work in cases.items():
         off = host_us(work, between=streams[0].synchronize)
-        with debug.checks("races"):
+        with debug.checks("races", quiet=True):
             yield Row("race check", f"added to {case}", host_us(work, between=streams[0].synchronize) - off, "us", 50)
 
-    with debug.checks("races") as report:
+    with debug.checks("races", quiet=True) as report:
         sizes = []
         for count in (10_000, 1_000_000):
             for _ in range(count):

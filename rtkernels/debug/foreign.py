@@ -1,0 +1,58 @@
+"""What a follower of another library tells the checks, beside what any Observer hears. torch_debug/ is one."""
+
+from collections.abc import Sequence
+
+from rtkernels.debug.findings import Site, site_of
+from rtkernels.runtime.observers import Access
+from rtkernels.runtime.stream import Stream
+from rtkernels.runtime.submit import Replay
+
+
+class Work:
+    """A torch operator or a Triton launch."""
+
+    results: Sequence[Access] = ()
+    """Those that it allocated, once it has run."""
+    negates = False
+    """It may turn -inf into +inf."""
+    plants = False
+    """It was given NaN or +inf as a number."""
+    uploads = False
+    """It reads an array in host memory, which isn't scanned."""
+    certain = True
+    """False if it may not touch its arrays yet."""
+
+    def __init__(self, name: str, kind: str, arrays: list[Access]) -> None:
+        self.name, self.kind, self.arrays = name, kind, arrays
+        self.site = site_of(name)
+
+    def issue(self, stream: object) -> None:
+        raise NotImplementedError("its own library issues it")
+
+    def accesses(self) -> Sequence[Access]:
+        return [*self.arrays, *self.results] if self.results else self.arrays
+
+
+class Allocation:
+    """The memory of one tensor and its views, until its allocator takes it back."""
+
+    __slots__ = ("freed", "in_capture", "lent_to", "nbytes", "ptr", "stream")
+
+    def __init__(self, ptr: int, stream: int | None = None) -> None:
+        self.ptr, self.in_capture = ptr, stream is not None and bool(captures)
+        self.stream = stream
+        """The one that made it, unless that was before the checks."""
+        self.freed: Site | None = None
+        self.nbytes = 0
+        self.lent_to: tuple[Stream, ...] = ()
+        """The streams that the allocator will wait for before it reuses the memory."""
+
+
+allocations: dict[int, Allocation] = {}
+"""The live ones, by address."""
+
+captures: dict[int, Replay] = {}
+"""Its captures that are under way, by their ids."""
+
+streams: set[int] = set()
+"""The handles of the streams whose every wait is followed."""

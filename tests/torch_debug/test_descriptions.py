@@ -1,0 +1,84 @@
+"""What needs no GPU: reading schemas and Triton's IR, and leaving torch as it was."""
+
+import threading
+from pathlib import Path
+
+import pytest
+import torch
+
+from rtkernels import debug
+from rtkernels.torch_debug.signatures import signature_of
+from rtkernels.torch_debug.ttir import analyse
+from tests.support import python
+
+aten = torch.ops.aten
+
+
+def ways(pointers):
+    return " ".join("r" * one.read + "w" * one.written or "-" for one in pointers)
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [("loop", "r w - rw"), ("swap", "rw rw r"), ("branch", "w w r r"), ("indirect", "r r"), ("described", "r w")],
+)
+def test_what_a_triton_kernel_does_to_each_pointer(name, expected):
+    """triton_kernels.py has the sources."""
+    pointers, indirect = analyse((Path(__file__).with_name("recordings") / f"{name}.ttir").read_text())
+    assert (ways(pointers), indirect) == (expected, name == "indirect")
+
+
+@pytest.mark.parametrize(
+    ("operator", "kind", "expected"),
+    [
+        (aten.mm.out, "work", "r r w"),
+        (aten.copy_.default, "work", "w r"),
+        (aten.index_put_.default, "work", "rw r r"),
+        (aten.zeros_like.default, "work", ""),
+        (aten.reshape.default, "work", "r"),
+        (aten.view.default, "nothing", "r"),
+        (aten.t_.default, "nothing", "rw"),
+        (aten.new_empty.default, "unwritten", ""),
+        (aten._local_scalar_dense.default, "read", "r"),
+    ],
+)
+def test_what_an_operator_does_to_each_tensor(operator, kind, expected):
+    signature = signature_of(operator)
+    assert (signature.kind, ways(signature.tensors)) == (kind, expected)
+
+
+def hooked():
+    from torch.cuda import _gpu_trace
+
+    owners = (torch.Tensor, torch.cuda.CUDAGraph, torch.cuda.Event, torch.cuda.Stream, threading.Thread)
+    callbacks = list(_gpu_trace.EventRecordCallbacks.callback_list)
+    return [dict(vars(owner)) for owner in owners], callbacks, torch._C._len_torch_dispatch_stack()
+
+
+def test_torch_is_left_as_it_was_after_nested_blocks():
+    before = hooked()
+    with debug.checks(quiet=True):
+        with debug.checks(quiet=True):
+            assert torch.ones(2).tolist() == [1, 1]
+        assert hooked() != before
+    assert hooked() == before
+
+
+def test_torch_compile_still_compiles_and_only_the_users_code():
+    graphs = []
+
+    @torch.compile(backend=lambda graph, _: graphs.append(graph) or graph)
+    def broken_in_two(x):
+        y = x.sin()
+        torch._dynamo.graph_break()
+        return y.cos()
+
+    with debug.checks(quiet=True):
+        assert torch.equal(broken_in_two(torch.ones(2)), torch.ones(2).sin().cos())
+    assert len(graphs) == 2
+
+
+@pytest.mark.parametrize("imports", ["rtkernels, torch", "torch, rtkernels", "rtkernels.torch, torch"])
+def test_the_setting_follows_torch_whenever_it_is_imported(imports):
+    result = python("-c", f"import {imports}; print(torch._C._len_torch_dispatch_stack())", RTKERNELS_DEBUG="races")
+    assert result.stdout == "1\n" and "races: checked nothing\n  not seen: " in result.stderr
