@@ -3,7 +3,6 @@
 import json
 import os
 import signal
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -12,6 +11,7 @@ import torch
 
 from tests.conftest import why_not
 from tests.support import ROOT
+from tools.benchmark.sglang import free_port
 
 ON_GPU = not why_not() and torch.cuda.is_available()
 ENVIRONMENT = {
@@ -41,11 +41,6 @@ ARGUMENTS = {
     if ON_GPU
     else {"device": "cpu", "cuda_graph_backend_decode": "disabled", "disable_overlap_schedule": True}
 )
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
 
 
 class Engine:

@@ -4,6 +4,7 @@ import contextlib
 import importlib.util
 import json
 import os
+import random
 import socket
 import subprocess
 import sys
@@ -82,8 +83,8 @@ def _start(folder: Path, name: str, backend: str) -> subprocess.Popen[str]:
         "speculative_draft_model_path": _save_config(
             folder / "drafter", "qwen3", DRAFTER, vocab_size=more["vocab_size"]
         ),
-        "port": _free_port(),
-        "nccl_port": _free_port(),
+        "port": free_port(),
+        "nccl_port": free_port(),
     }
     command = [sys.executable, "-m", "tools.benchmark.sglang_engine", json.dumps(arguments)]
     pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
@@ -98,9 +99,12 @@ def _save_config(folder: Path, kind: str, sizes: tuple[int, ...], **more: Any) -
     return str(folder)
 
 
-def _free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return int(server.getsockname()[1])
+def free_port() -> int:
+    """Below those that the system deals out, or a connection could take it before the Engine has started."""
+    while True:
+        port = random.SystemRandom().randrange(20000, 32000)
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
 
 
 def _reply(engine: subprocess.Popen[str], line: str = "") -> Any:
