@@ -22,8 +22,10 @@ def verdict(name: str, fixed: bool, ours: bool) -> bool:
         _sanitizer.enable_cuda_sanitizer()
         try:
             BUGS[name](fixed)
-        except _sanitizer.CUDASanitizerErrors:
-            return True
+        except Exception as error:  # raised inside a capture, its finding leads to a second error
+            if any(isinstance(one, _sanitizer.CUDASanitizerErrors) for one in (error, error.__context__)):
+                return True
+            raise
         return False
 
 

@@ -13,18 +13,15 @@ class Work:
 
     results: Sequence[Access] = ()
     """Those that it allocated, once it has run."""
-    negates = False
-    """It may turn -inf into +inf."""
-    plants = False
-    """It was given NaN or +inf as a number."""
-    uploads = False
-    """It reads an array in host memory, which isn't scanned."""
+    role = "plain"
+    """Or it "negates", and may turn -inf into +inf; "plants" a NaN or +inf that it was given as a number; or "uploads"
+    an array in host memory, which isn't scanned."""
     certain = True
     """False if it may not touch its arrays yet."""
 
     def __init__(self, name: str, kind: str, arrays: list[Access]) -> None:
         self.name, self.kind, self.arrays = name, kind, arrays
-        self.site = site_of(name)
+        self.site, self.in_place = site_of(name), any(access.written for access in arrays)
 
     def issue(self, stream: object) -> None:
         raise NotImplementedError("its own library issues it")
@@ -56,3 +53,8 @@ captures: dict[int, Replay] = {}
 
 streams: set[int] = set()
 """The handles of the streams whose every wait is followed."""
+
+
+def capture_of(work: object, stream: Stream) -> int | None:
+    """This spares most of torch's operators a driver call, as it never captures its default stream."""
+    return None if not stream.handle and isinstance(work, Work) else stream._capture_id()

@@ -1,6 +1,7 @@
 """Launching the checks' own kernels. No observer sees those, so they never check each other."""
 
 import ctypes
+import struct
 from typing import Any
 
 import numpy as np
@@ -43,6 +44,8 @@ ELEMENTS = Struct(
     width="int32",
     kind="int32",
 )
+_PACK_ELEMENTS = struct.Struct(f"Q{1 + 2 * _MAX_AXES}q3i4x").pack
+"""Several times quicker, for the NaN check, which packs one for every new shape."""
 
 
 def blocks_for(threads: int, device: Device) -> int:
@@ -77,7 +80,4 @@ def elements(ptr: int, layout: Layout) -> bytes:
     if len(axes) > _MAX_AXES:
         raise ValueError(f"the array has more than {_MAX_AXES - 1} strided axes; pass a contiguous copy")
     shape, strides = zip(*axes, *[(1, 0)] * (_MAX_AXES - len(axes)), strict=True)
-    fields = (ptr, layout.size, shape, strides, len(axes), layout.dtype.itemsize, kind)
-    packed = np.zeros((), ELEMENTS.dtype)
-    packed[()] = fields
-    return packed.tobytes()
+    return _PACK_ELEMENTS(ptr, layout.size, *shape, *strides, len(axes), layout.dtype.itemsize, kind)

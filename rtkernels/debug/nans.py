@@ -28,7 +28,7 @@ class Subject(NamedTuple):
     site: Site
     arrays: tuple[tuple[str, Layout], ...]
     role: str
-    """"ours" or "foreign"; "plants" or "uploads", as in foreign.Work; or "logits", for one of _TOLERANT."""
+    """As in foreign.Work, or "ours", or "logits" for one of _TOLERANT."""
 
 
 class _Run(NamedTuple):
@@ -38,6 +38,7 @@ class _Run(NamedTuple):
     inputs: list[Scanned]
     """Those that the launch leaves as they are."""
     scratch: Buffer | None
+    capture: int | None
 
 
 class _Pending(threading.local):
@@ -60,15 +61,17 @@ class NanCheck(Observer):
         """Where the arrays of each subject of ours last lay."""
         self._explained: set[Span] = set()
         """Outputs whose NaNs a finding accounts for."""
-        self._in_foreign_memory = self._tolerated = False
+        self._in_foreign_memory = self._tolerated = self._owned_up = False
 
     def before(self, work: Work, stream: Stream) -> None:
         if isinstance(work, DriverCall):  # a copy makes no NaN, and a replay has its checks inside
             return
+        self._pending.runs.pop(id(work), None)
+        if isinstance(work, foreign.Work) and not work.in_place:
+            return
         floats = _floats(work.accesses())
         if work.name in _TOLERANT and (logits := [access for access in floats if access.name == "logits"]):
             self._check_logits(work, logits[0], stream)
-        self._pending.runs.pop(id(work), None)
         if any(access.written for access in floats):
             self._pending.runs[id(work)] = self._begin(work, floats, stream, in_place=True)
 
@@ -102,16 +105,16 @@ class NanCheck(Observer):
     def _begin(self, work: Work, floats: list[Access], stream: Stream, in_place: bool) -> _Run | None:
         """Before the launch if it writes into arrays that exist, and else after it."""
         del floats[_MAX_ARGUMENTS:]
-        capture, arrays = stream._capture_id(), tuple([(access.name, access.layout) for access in floats])
+        capture, arrays = foreign.capture_of(work, stream), tuple([(access.name, access.layout) for access in floats])
         if isinstance(work, foreign.Work):
-            subject = Subject(work.site, arrays, "plants" if work.plants else "uploads" if work.uploads else "foreign")
-            rules = CHANGES_ONLY | EITHER_SIGN * work.negates
+            subject = Subject(work.site, arrays, work.role)
+            rules = CHANGES_ONLY | EITHER_SIGN * (work.role == "negates")
         else:
             subject, rules = Subject(site_of(work.name), arrays, "ours"), 0
             self._spans[subject] = [access.span for access in floats]
         if (row := self._row(subject, stream, capture)) is None:
             return None
-        run = _Run(row, rules, [], [], self._take_scratch(floats, stream, capture) if in_place else None)
+        run = _Run(row, rules, [], [], self._take_scratch(floats, stream, capture) if in_place else None, capture)
         digests, early = run.scratch.ptr if run.scratch else 0, list[Scanned]()
         for argument, access in enumerate(floats):
             if access.written:
@@ -129,7 +132,7 @@ class NanCheck(Observer):
             scan("find_bad_outputs", stream, run.row, run.outputs, run.rules)
             scan("close_note", stream, run.row, run.inputs, run.rules)
             if run.scratch is not None:
-                self._scratch[stream._device, stream.handle] = stream._capture_id(), run.scratch
+                self._scratch[stream._device, stream.handle] = run.capture, run.scratch
 
     def _take_scratch(self, floats: list[Access], stream: Stream, capture: int | None) -> Buffer:
         nbytes = sum(access.layout.size for access in floats if access.written)
@@ -143,10 +146,12 @@ class NanCheck(Observer):
     def _describe(self, subject: Subject, before: Place | None, after: Place) -> None:
         site, arrays, role = subject
         self._in_foreign_memory |= role not in ("ours", "logits")
-        if role == "plants" or (role != "ours" and before and before.poison):
-            if not self._tolerated:
-                self._unseen(f"NaNs made from ones that were filled in or never written, as those of {site}")
+        if role == "negates" and before and before.infinity and after.infinity:  # as of a mask
             self._tolerated = True
+        elif role == "plants" or (role != "ours" and before and before.poison):
+            if not self._owned_up:
+                self._unseen(f"NaNs made from ones that were filled in or never written, as those of {site}")
+            self._tolerated = self._owned_up = True
         elif not self._passes_it_on(subject, before, after) and (site, arrays[after.argument][0]) not in self._reported:
             self._reported.add((site, arrays[after.argument][0]))
             self._report(_finding(subject, before, after))

@@ -40,13 +40,15 @@ class RaceCheck(Observer):
         """The open `disjoint` blocks: a span of addresses and its group."""
 
     def after(self, work: Work, stream: Stream, written: Sequence[Buffer]) -> None:
-        if isinstance(work, foreign.Work):
-            self.add(Who(work.site, stream.handle, False), work.accesses(), stream)
-        else:
-            self.add(issued(work.name, stream), work.accesses(), stream, work if isinstance(work, Replay) else None)
+        who = Who(work.site, stream.handle, False) if isinstance(work, foreign.Work) else issued(work.name, stream)
+        self.add(
+            who, work.accesses(), stream, foreign.capture_of(work, stream), work if isinstance(work, Replay) else None
+        )
 
-    def add(self, who: Who, accesses: Sequence[Access], stream: Stream, replay: Replay | None = None) -> None:
-        capture, uses = stream._capture_id(), _replayed_uses(replay, who) if replay else self._uses(who, accesses)
+    def add(
+        self, who: Who, accesses: Sequence[Access], stream: Stream, capture: int | None, replay: Replay | None = None
+    ) -> None:
+        uses = _replayed_uses(replay, who) if replay else self._uses(who, accesses)
         with self._lock:
             if capture is None:
                 line = self._timeline(stream)

@@ -1,6 +1,5 @@
 """Launching the kernels of debug/watch_values.cuh that take a Scan. It runs for every checked launch."""
 
-import ctypes
 import functools
 import struct
 import threading
@@ -56,7 +55,7 @@ def scan(name: str, stream: Stream, row: Row, arrays: Sequence[Scanned], rules: 
             most = max(most, layout.size)
         launch = _launch(name, stream._device, most.bit_length())
         with _lock:
-            ctypes.memmove(launch._storage, packed, len(packed))
+            launch.arguments[: len(packed)] = packed
             launch.issue(stream)
 
 

@@ -180,7 +180,7 @@ def declare(name: str, *, reads: Sequence[Any] = (), writes: Sequence[Any] = (),
             if isinstance(observer, Coverage):
                 observer.declared(on)
         for check in checks:
-            check.add(issued(name, on), accesses, on)
+            check.add(issued(name, on), accesses, on, on._capture_id())
 
 
 def declare_wait(stream: Any, other: Any) -> None:

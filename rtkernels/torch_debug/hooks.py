@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import threading
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any, TypeVar
@@ -20,6 +21,16 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 _TORCH = framework_of(torch.Tensor)
 _SKIP = eval_frame._FrameExecStrategy(eval_frame._FrameAction.SKIP, eval_frame._FrameAction.SKIP)
+
+
+class _ThisThread(threading.local):
+    followed = False
+    """Whether its operators reach us."""
+    waits = 0
+    """For a stream. An operator that raises this count has waited inside."""
+
+
+this_thread = _ThisThread()
 
 
 def uncompiled(function: Function) -> Function:
@@ -58,10 +69,13 @@ def start_trace(undo: ExitStack) -> None:
 
 
 def current_stream(ordinal: int) -> Stream:
-    stream = _TORCH.stream(get_device(ordinal))
-    if stream._owner is not None:
+    return _TORCH.stream(get_device(ordinal))
+
+
+def note_if_torchs(stream: Stream) -> None:
+    """One that torch merely wraps may have waits that we don't hear of."""
+    if stream._owner is _TORCH or isinstance(stream._owner, torch.Stream):
         foreign.streams.add(stream.handle)
-    return stream
 
 
 def stream_of(handle: int) -> Stream:

@@ -104,13 +104,15 @@ def _run_inductors(run: Callable[..., Any], kernel: Any, *args: Any, stream: int
 
 
 def _begin(name: str, pointers: Sequence[Pointer], args: Iterable[Any], handle: int) -> Launch | None:
-    work, arrays = foreign.Work(name, "Triton launch", []), list(_arrays(args))
+    arrays = list(_arrays(args))
     if len(arrays) != len(pointers) or not all(isinstance(one, Tensor) for one in arrays):
-        missed(f"{work.site}, as not all its pointers are torch's tensors")
+        missed(f"{findings.site_of(name)}, as not all its pointers are torch's tensors")
         return None
-    for (argument, written, read), tensor in zip(pointers, arrays, strict=True):
-        if (written or read) and (access := access_to(argument, tensor, written, read)):
-            work.arrays.append(access)
+    used = [
+        (pointer, tensor) for pointer, tensor in zip(pointers, arrays, strict=True) if pointer.written or pointer.read
+    ]
+    accesses = [access_to(pointer.name, tensor, pointer.written, pointer.read) for pointer, tensor in used]
+    work = foreign.Work(name, "Triton kernel", [access for access in accesses if access])
     gpus = [access.layout.ordinal for access in work.arrays if access.layout.ordinal >= 0]
     stream = current_stream(gpus[0]) if gpus else None
     stream = stream if stream and stream.handle == handle else stream_of(handle)

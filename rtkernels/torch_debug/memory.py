@@ -1,6 +1,7 @@
 """Where tensors lie, and when torch's allocators may hand that memory out again."""
 
 import functools
+import threading
 import weakref
 from collections import deque
 from collections.abc import Callable
@@ -18,7 +19,7 @@ from rtkernels.runtime.layout import Layout, as_dtype, layout_of
 from rtkernels.runtime.observers import Access, Observer, Work, observers
 from rtkernels.runtime.stream import Stream
 from rtkernels.torch_debug import waits
-from rtkernels.torch_debug.hooks import on_trace, stream_of, wrap
+from rtkernels.torch_debug.hooks import missed, note_if_torchs, on_trace, stream_of, this_thread, wrap
 
 pinned: dict[int, Allocation] = {}
 """Host memory that the GPU has been asked to copy from or to, by address."""
@@ -28,7 +29,11 @@ _reusable: deque[tuple[int, int, tuple[Stream, ...] | None]] = deque()
 
 
 class _Herald(Observer):
+    """Goes before any work, our own launches too."""
+
     def before(self, work: Work, stream: Stream) -> None:
+        if stream.handle not in foreign.streams:
+            note_if_torchs(stream)
         if _reusable:
             announce_frees()
 
@@ -87,6 +92,8 @@ def announce_frees() -> None:
 
 
 def _allocated(ptr: int) -> None:
+    if not this_thread.followed:
+        missed(f"torch's operators in the thread {threading.current_thread().name}, which began before the checks")
     allocations[ptr] = Allocation(ptr, torch._C._cuda_getCurrentRawStream(torch._C._cuda_getDevice()))
 
 

@@ -16,7 +16,7 @@ from rtkernels.runtime.layout import layout_of
 from rtkernels.runtime.observers import Access, observers
 from rtkernels.runtime.stream import Stream
 from rtkernels.torch_debug import memory, waits
-from rtkernels.torch_debug.hooks import current_stream, missed, on_trace, uncompiled, wrap
+from rtkernels.torch_debug.hooks import current_stream, missed, this_thread, uncompiled, wrap
 from rtkernels.torch_debug.memory import access_to
 from rtkernels.torch_debug.signatures import Argument, Signature, signature_of
 
@@ -24,13 +24,6 @@ KIND = "torch operator"
 _RESULT = Argument(0, "its result", True, False)
 
 _attached = False
-
-
-class _ThisThread(threading.local):
-    followed = False
-
-
-_this_thread = _ThisThread()
 
 
 class _Mode(dispatch.TorchDispatchMode):  # type: ignore[misc]
@@ -46,10 +39,10 @@ class _Mode(dispatch.TorchDispatchMode):  # type: ignore[misc]
 
     @uncompiled
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if types and any(kind is not Tensor for kind in types):
+        if types and any(kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ for kind in types):
             return NotImplemented  # the subclass goes first, and we get what it does to plain tensors
         kwargs, signature = kwargs or {}, signature_of(operator)
-        _this_thread.followed = True  # autograd's threads inherit the mode
+        this_thread.followed = True  # autograd's threads inherit the mode
         if signature.kind == "nothing" or not _attached:
             return operator(*args, **kwargs)
         if signature.kind in ("work", "read"):
@@ -73,7 +66,6 @@ def attach(undo: contextlib.ExitStack) -> None:
     wrap(undo, threading.Thread, "_bootstrap_inner", _run_thread)
     wrap(undo, Tensor, "tolist", _read_on_the_host)
     wrap(undo, Tensor, "numpy", _read_on_the_host)
-    on_trace(undo, "MemoryAllocation", _notice_other_threads)
 
 
 @contextlib.contextmanager
@@ -83,11 +75,11 @@ def in_this_thread() -> Iterator[None]:
         yield
         return
     dispatch._push_mode(mode := _Mode())
-    _this_thread.followed = True
+    this_thread.followed = True
     try:
         yield
     finally:
-        _this_thread.followed = False
+        this_thread.followed = False
         if dispatch._get_current_dispatch_mode() is mode:  # else it stays, and passes everything on
             dispatch._pop_mode()
 
@@ -98,7 +90,7 @@ def _run(signature: Signature, operator: Any, args: Any, kwargs: Any) -> Any:
         value = args[argument.position] if argument.position < len(args) else kwargs.get(argument.name)
         if isinstance(value, Tensor):
             tensors.append((argument, value))
-        elif isinstance(value, list | tuple):
+        elif isinstance(value, (list, tuple)):
             tensors += [(argument, one) for one in value if isinstance(one, Tensor)]
     gpus = {tensor.get_device() for _, tensor in tensors if tensor.is_cuda} or _gpus_named(args, kwargs)
     if len(gpus) > 1:
@@ -110,17 +102,21 @@ def _run(signature: Signature, operator: Any, args: Any, kwargs: Any) -> Any:
     for tensor in on_host:
         memory.follow_if_pinned(tensor)
     work = foreign.Work(signature.name, KIND, _accesses(tensors))
-    work.negates, work.uploads = signature.negates, any(tensor.ndim for tensor in on_host)
-    work.plants = signature.fills and any(map(_is_bad_number, args))
+    if signature.fills and any(map(_is_bad_number, args)):
+        work.role = "plants"
+    elif on_host and any(tensor.ndim for tensor in on_host):
+        work.role = "uploads"
+    elif signature.negates:
+        work.role = "negates"
     stream, listening = current_stream(gpus.pop()) if gpus else None, list(observers)
     for observer in listening if stream else ():
         observer.before(work, stream)
-    earlier_waits = waits.this_thread.waits
+    earlier_waits = this_thread.waits
     result = operator(*args, **kwargs)
-    waited = waits.this_thread.waits > earlier_waits and signature.ends_with_its_wait
+    waited = this_thread.waits > earlier_waits and signature.ends_with_its_wait
 
     work.results, to_pageable = _results(signature, result, work.arrays, stream)
-    if work.results or to_pageable or signature.kind == "read" or any(one.written for one in work.arrays):
+    if work.results or to_pageable or signature.kind == "read" or work.in_place:
         if stream is None:
             _tell_of_the_host(work)
         for observer in listening if stream else ():
@@ -190,7 +186,7 @@ def _literal(tensor: Tensor) -> None:
     """torch.tensor has just filled it, with no mode listening, and waited."""
     if tensor.is_cuda and (stream := current_stream(tensor.get_device())):
         work = foreign.Work("torch.tensor", KIND, [])
-        work.results, work.plants = _accesses([(_RESULT, tensor)]), True
+        work.results, work.role = _accesses([(_RESULT, tensor)]), "plants"
         for observer in list(observers):
             observer.after(work, stream, ())
         waits.saw(stream)
@@ -208,8 +204,3 @@ def _read_on_the_host(method: Callable[..., Any], tensor: Tensor, *args: Any, **
 def _run_thread(run: Callable[[Any], None], thread: Any) -> None:
     with in_this_thread():
         run(thread)
-
-
-def _notice_other_threads(ptr: int) -> None:
-    if not _this_thread.followed:
-        missed(f"torch's operators in the thread {threading.current_thread().name}, which began before the checks")

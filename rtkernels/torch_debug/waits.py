@@ -1,6 +1,5 @@
 """torch's events, and its waits on the GPU and on the host."""
 
-import threading
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
@@ -9,18 +8,10 @@ import torch
 
 from rtkernels.runtime.observers import observers
 from rtkernels.runtime.stream import Event, Stream
-from rtkernels.torch_debug.hooks import on_trace, start_trace, stream_of, wrap
+from rtkernels.torch_debug.hooks import on_trace, start_trace, stream_of, this_thread, wrap
 
 _events: dict[int, Event] = {}
 """Each of torch's has one of ours, never recorded, that stands for it."""
-
-
-class _ThisThread(threading.local):
-    waits = 0
-    """For a stream. An operator that raises this count has waited inside."""
-
-
-this_thread = _ThisThread()
 
 
 def attach(undo: ExitStack) -> None:

@@ -197,7 +197,7 @@ for rows in (1, 64, 512):
     (torch.ones(rows, 1024, device="cuda").bfloat16() @ torch.ones(1024, 1024, device="cuda").bfloat16()).sum().item()
 runpy.run_module("examples.bugs.shared_race", None, "__main__")"""
         _, report = as_json("sanitize", "--tool", "racecheck", "--skip", "vendor", "--", sys.executable, "-c", code)
-        assert [finding["kernel"] for finding in report["findings"]] == ["reverse"]
+        assert [finding["kernel"] for finding in report.get("findings", ())] == ["reverse"], report
 
     def test_a_command_that_never_uses_cuda_is_not_clean(self):
         status, report = as_json("sanitize", "--", sys.executable, "-c", "")

@@ -64,6 +64,14 @@ def test_torch_is_left_as_it_was_after_nested_blocks():
     assert hooked() == before
 
 
+def test_parameters_and_subclasses_work_as_ever():
+    from torch.testing._internal.two_tensor import TwoTensor
+
+    with debug.checks(quiet=True):
+        assert torch.nn.Parameter(torch.ones(1)).data.tolist() == [1]
+        assert (TwoTensor(torch.ones(1), torch.zeros(1)) + 1).b.tolist() == [1]
+
+
 def test_torch_compile_still_compiles_and_only_the_users_code():
     graphs = []
 

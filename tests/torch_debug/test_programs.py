@@ -81,7 +81,7 @@ def test_the_index_key_race_really_corrupts_under_replay():
 def test_it_is_found_with_no_code_change():
     stderr = python("-m", "examples.bugs.in_torch", "index_key_race", RTKERNELS_DEBUG="races").stderr
     assert "a race: " in stderr and "store_keys at " in stderr and stderr.endswith(": 1 found\n")
-    assert "Triton launches" in stderr and "32 graph replays" in stderr and "nobody described" not in stderr
+    assert "Triton kernels" in stderr and "32 graph replays" in stderr and "nobody described" not in stderr
 
 
 def test_check_takes_a_program_that_never_imports_us():
