@@ -7,8 +7,8 @@
 //   bad     a NaN, positive or unsorted value sets status, and the tree ends before the first position that has one
 //   PDL     touches no global memory before its wait. It writes metadata, so it doesn't trigger
 //
-// With kPool == 0 it runs warp_search. Otherwise it runs cutoff_search with a pool of kPool paths, or failing that
-// best_first.
+// With kPool == 0 it runs warp_search. Otherwise it runs cutoff_search with a pool of kPool paths, and best_first for
+// any nodes that are left.
 #pragma once
 
 #include <rtkernels/pdl.cuh>
@@ -37,8 +37,12 @@ struct Search {
     links.template clear<kThreads>(write.writer.nodes);
     int size = draft.levels > 0 && budget > 0 ? parallel.run(draft, budget, links, write) : 0;
     if (size == 0) {
+      if (threadIdx.x == 0) write(0, 0, 0, 0);
+      size = 1;
       __syncthreads();
-      size = serial.run(draft, budget, links, write);
+    } else if (size <= budget) {
+      __syncthreads();
+      size = serial.run(draft, budget, size, [&](int node) { return parallel.path(node); }, links, write);
     }
     write.writer.small_mask<kThreads>(links, size);
     __syncthreads();

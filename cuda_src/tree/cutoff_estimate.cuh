@@ -14,6 +14,9 @@ namespace rtkernels::tree {
 struct Estimate {
   float cutoff;
   float slope;  // raising the cutoff by 1 multiplies the count by about 2^slope
+
+  // The flattest slopes win only if the paths run out, or grow very dear, before there are enough.
+  __device__ bool sees_no_more() const { return slope < 0x1p-7f; }
 };
 
 struct CutoffEstimator {
@@ -59,7 +62,7 @@ struct CutoffEstimator {
     const float reach = (fast_log2(paths * spread) - log_z) * fast_exp2(-exponent_of(lane_id()));
     const u32 bid = reach > 0 && reach < infinity() ? __float_as_uint(reach) : 0;
     const u32 best = __reduce_max_sync(kAllLanes, (bid & ~31u) | lane_id());
-    return {base + __uint_as_float(best), fast_exp2(exponent_of(best & 31))};
+    return {base + __uint_as_float(best & ~31u), fast_exp2(exponent_of(best & 31))};
   }
 
  private:

@@ -11,26 +11,9 @@
 #pragma once
 
 #include "cutoff_estimate.cuh"
+#include "path_code.cuh"
 
 namespace rtkernels::tree {
-
-// A path's ranks in 64 bits that compare as the ranks do. Zero ranks are implied. A rank r > 0 at a level is written
-// level / 4 bits after the earlier ones as: a 1, two bits of 3 - level % 4, and r in Elias's gamma code with its unary
-// part in ones. That takes at most 4 log2(r + 1) bits. The product of all (r + 1) counts paths that come no later than
-// this one, so it is at most 2048 in a tree, and 44 bits are enough. The low five bits hold half the number used.
-struct PathCode {
-  u64 bits;
-
-  // Ranks from this one on would take the path out of any tree.
-  __device__ int rank_limit() const { return 1 << 21 >> (bits & 31); }
-
-  __device__ PathCode then(int level, int rank) const {
-    const int k = 31 - __clz(rank), length = 4 + 2 * k, used = 2 * (bits & 31);
-    const u64 gamma = ((1u << k) - 1) << (k + 1) | (rank - (1 << k));
-    const u64 field = u64(7 - level % 4) << (2 * k + 1) | gamma;
-    return {(bits | field << (64 - level / 4 - used - length)) + length / 2};
-  }
-};
 
 // How a path continues its parent, which is a slot of the pool.
 struct Step {
@@ -46,7 +29,7 @@ template <int kThreads, int kNodes, int kPool>
 struct CutoffSearch {
   static_assert(kNodes <= 2049 && kPool <= 8192, "PathCode and Step have room for no more");
   static constexpr int kPhases = 2 * 12;  // 11 non-zero ranks, and a round that finds nothing
-  static constexpr int kAttempts = 8;
+  static constexpr int kAttempts = 8, kCrowd = 96;
   static constexpr int kLanes = kNodes <= 129 ? 4 : 1;  // that share a chain: small trees have lanes to spare
   static constexpr int kBatch = 4;                      // nodes of a chain that a lane writes at once
 
@@ -59,6 +42,7 @@ struct CutoffSearch {
   double greedy[2 * kMaxDepth];                     // the all-zero path's at each depth, then infinity
   Estimate estimate;
   int added[kPhases];  // slots taken in each phase of an expansion
+  int crowded;         // whether a bucket holds more than kCrowd
 
   union {
     CutoffEstimator estimator;
@@ -67,7 +51,8 @@ struct CutoffSearch {
   u16 node_of[kPool], slot_of[kNodes];
   int bucket_end[kThreads], warp_totals[kThreads / kWarp];
 
-  // Returns the tree's size, or 0 if no cutoff was found. That takes ties by the thousand, or costs of wild scale.
+  // Writes the tree's first nodes, and returns their number. That is all of them unless no cutoff suits: where the
+  // paths run out, as candidates are masked; or where they tie by the thousand; or for costs of wild scale.
   __device__ int run(const Draft& draft, int budget, Links<kNodes>& links, const NodeWriter& write) {
     const auto aim = [&] { return budget * fminf(2.5f, rsqrtf(budget * (1.0f / kPool))); };
     bucket_end[threadIdx.x] = 0;
@@ -82,33 +67,39 @@ struct CutoffSearch {
     }
     __syncthreads();
 
-    constexpr double kEveryPath = 1e300;
-    double cutoff = estimate.cutoff < infinity() ? estimate.cutoff : kEveryPath, too_low = 0, too_high = infinity();
-    int count_before = -1;
+    double cutoff = estimate.cutoff < infinity() ? estimate.cutoff : 0, too_low = 0, too_high = infinity();
+    int count = -1;
 #pragma unroll 1
-    for (int attempt = 0; attempt < kAttempts; ++attempt) {
-      const Buckets buckets(cutoff == kEveryPath ? too_low : cutoff);
-      const int count = expand(draft, cutoff, buckets);
-      if (count <= kPool && (count > budget || cutoff == kEveryPath)) {
-        const int size = min(count, budget + 1);
-        sort(count, size, buckets);
-        // expand() compares differences, so within a few roundings of the cutoff it may have missed a path.
-        if (cost[slot_of[size - 1]] >= cutoff * (1 - 0x1p-40)) break;
-        link(size, links, write);
-        return size;
-      }
-      if (cutoff == kEveryPath) break;
+    for (int attempt = 1;; ++attempt) {
+      const int count_before = count;
+      count = expand(draft, cutoff, Buckets(cutoff));
+      const bool ran_out = too_high == infinity() && (count == count_before || estimate.sees_no_more());
+      if (count <= kPool ? count > budget || ran_out || attempt >= kAttempts : cutoff == too_low) break;
       (count > kPool ? too_high : too_low) = cutoff;
       cutoff += __fdividef(fast_log2(aim()) - fast_log2(min(count, 2 * kPool)), estimate.slope);
-      if (count == count_before && too_high == infinity()) cutoff = kEveryPath;  // perhaps there are no more
       if (cutoff <= too_low || cutoff >= too_high) cutoff = (too_low + too_high) / 2;
-      count_before = count;
+      if (attempt >= kAttempts) cutoff = too_low;
       __syncthreads();
       bucket_end[threadIdx.x] = 0;
       if (warp_id() == 1) seed_pool(draft);
       __syncthreads();
     }
-    return 0;
+
+    int size = 1;
+    if (count <= kPool) {
+      size = min(count, budget + 1);
+      sort(count, size, Buckets(cutoff));
+      // expand() compares differences, so within a few roundings of the cutoff it may have missed a path.
+      if (cost[slot_of[size - 1]] >= cutoff * (1 - 0x1p-40)) size = 1;
+    }
+    link(size, links, write);
+    return size;
+  }
+
+  // Of a node that `run` wrote.
+  __device__ Path path(int node) const {
+    const int slot = slot_of[node];
+    return {cost[slot], code[slot], step[slot].depth(), step[slot].rank()};
   }
 
  private:
@@ -142,6 +133,7 @@ struct CutoffSearch {
   __device__ void seed_pool(const Draft& draft) {
     __syncwarp();
     if (lane_id() < kPhases) added[lane_id()] = 0;
+    if (lane_id() == 0) slot_of[0] = crowded = 0;
 #pragma unroll 1
     for (int depth = lane_id(); depth <= draft.levels; depth += kWarp) {
       cost[depth] = greedy[depth];
@@ -267,12 +259,25 @@ struct CutoffSearch {
     if (share == 0) step[first] = Step::make(head, depth + 1, 0);
   }
 
+  struct Key {
+    i64 cost;
+    u64 code;
+    int slot;
+
+    // Equal codes are one chain, where the shorter path has the lower slot.
+    __device__ bool before(Key other) const { return cost < other.cost + (code < other.code + (slot < other.slot)); }
+  };
+
+  __device__ Key key(int slot) const { return {__double_as_longlong(cost[slot]), code[slot].bits, slot}; }
+
   // Numbers the best `size` slots: a bucket sort by cost, then a count of who comes first inside each bucket. So far
   // bucket_end holds the buckets' sizes, and node_of each slot's place in its bucket.
   __device__ void sort(int count, int size, Buckets buckets) {
     const int in_bucket = bucket_end[threadIdx.x];
+    if (in_bucket > kCrowd) atomicOr(&crowded, 1);
     bucket_end[threadIdx.x] = block_exclusive_sum(in_bucket, warp_totals) + in_bucket;
     __syncthreads();
+    if (crowded) return merge_sort(count, size);
     const auto bucket_begin = [&](int bucket) { return bucket > 0 ? bucket_end[bucket - 1] : 0; };
     block_for<kThreads>(0, count,
                         [&](int slot) { by_bucket[bucket_begin(buckets.of(cost[slot])) + node_of[slot]] = slot; });
@@ -281,23 +286,44 @@ struct CutoffSearch {
       const int slot = by_bucket[at], bucket = buckets.of(cost[slot]);
       const int begin = bucket_begin(bucket), end = bucket_end[bucket];
       if (begin >= size) return;
-      const i64 my_cost = __double_as_longlong(cost[slot]);
-      const u64 my_code = code[slot].bits;
+      const Key mine = key(slot);
       int node = begin;
 #pragma unroll 1
       for (int first = begin; first < end; first += 4) {
 #pragma unroll
-        for (int i = 0; i < 4; ++i) {
-          const int other = by_bucket[first + i < end ? first + i : at];
-          const i64 its_cost = __double_as_longlong(cost[other]);
-          const u64 its_code = code[other].bits;
-          // Equal codes are one chain, where the shorter path has the lower slot.
-          node += its_cost < my_cost + (its_code < my_code + (other < slot));
-        }
+        for (int i = 0; i < 4; ++i) node += key(by_bucket[first + i < end ? first + i : at]).before(mine);
       }
       node_of[slot] = node;
       if (node < size) slot_of[node] = slot;
     });
+    __syncthreads();
+  }
+
+  // The same, in a time that doesn't grow with the ties. Each slot finds its place in the neighbouring sorted stretch.
+  __device__ void merge_sort(int count, int size) {
+    u16 *from = by_bucket, *to = node_of;
+    block_for<kThreads>(0, count, [&](int slot) { from[slot] = slot; });
+    __syncthreads();
+#pragma unroll 1
+    for (int length = 1; length < count; length *= 2) {
+      block_for<kThreads>(0, count, [&](int at) {
+        const Key mine = key(from[at]);
+        const int theirs = (at ^ length) & -length;
+        int before = 0;
+#pragma unroll 1
+        for (int stride = length; stride > 0; stride /= 2) {
+          const int probe = theirs + before + stride - 1;
+          if (before + stride <= length && probe < count && key(from[probe]).before(mine)) before += stride;
+        }
+        to[(at & ~length) + before] = mine.slot;
+      });
+      __syncthreads();
+      u16* sorted = to;
+      to = from, from = sorted;
+    }
+    block_for<kThreads>(0, size, [&](int node) { slot_of[node] = from[node]; });
+    __syncthreads();
+    block_for<kThreads>(0, size, [&](int node) { node_of[slot_of[node]] = node; });
     __syncthreads();
   }
 

@@ -1,6 +1,10 @@
 // Best-first search in one warp, for trees of up to 32 nodes: lane i is node i.
 //
-// It is best_first.cuh's method, cut for latency. A step is one chain of dependent instructions, so the chain is kept
+// Every node offers its best child that isn't in the tree yet. A step takes the best offer with three min-reductions:
+// the cost's two words, and the offer's place in the order of ranks. That place is a small integer, since taking an
+// offer puts two in its stead (its first child, then its next sibling) and moves all later ones back by one.
+//
+// A step is one chain of dependent instructions, so the chain is kept
 // short: the loop has no branch but its own, and each lane loads what it would need before it knows who won.
 #pragma once
 

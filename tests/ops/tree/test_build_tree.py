@@ -88,11 +88,22 @@ def hard_drafts(levels, width):
     yield np.where(np.arange(levels)[:, None] == 2, -np.inf, ordinary)
     yield np.where(np.arange(levels)[:, None] < levels - 11, np.where(ranks == 0, 0, -99), -0.7 * (ranks > 0) * ranks)
     yield np.full_like(ranks, -np.inf)
+    for mask, most in itertools.product((-1e9, np.finfo(np.float32).min), (1, 2)):  # as a grammar leaves them
+        allowed = np.where(rng.random((levels, 1)) < 6 / levels, most, 1)
+        yield np.where(ranks >= allowed, mask, ordinary * (allowed > 1))
+    yield np.where(ranks < width // 2, -4.0, np.minimum(ordinary, -4))  # a crowd of ties, and then ordinary ones
 
 
 @pytest.mark.parametrize(
     ("budget", "levels", "width"),
-    [(31, 40, 40), (100, 15, 100), (300, 64, 3), (600, 20, 30), pytest.param(2048, 64, 9, marks=pytest.mark.gpu)],
+    [
+        (31, 40, 40),
+        (100, 15, 100),
+        (300, 64, 3),
+        (600, 20, 30),
+        (600, 4, 600),
+        pytest.param(2048, 64, 9, marks=pytest.mark.gpu),
+    ],
 )
 def test_masses_of_ties_and_extreme_values(cuda, budget, levels, width):
     log_probs = np.stack(list(hard_drafts(levels, width))).astype(np.float32)
