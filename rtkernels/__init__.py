@@ -26,6 +26,7 @@ from rtkernels.ops.kv.tree_slots import tree_slots
 from rtkernels.ops.kv.trim_tree import trim_tree
 from rtkernels.ops.layers.add_rms_norm import add_rms_norm
 from rtkernels.ops.layers.gated_activation import gated_activation
+from rtkernels.ops.layers.linear import linear
 from rtkernels.ops.layers.rope_store_kv import rope_store_kv
 from rtkernels.ops.logits.penalize_logits import penalize_logits
 from rtkernels.ops.logits.sample_tokens import sample_tokens
@@ -85,6 +86,7 @@ __all__ = [
     "empty",
     "formats",
     "gated_activation",
+    "linear",
     "penalize_logits",
     "plan_attention",
     "release_memory",

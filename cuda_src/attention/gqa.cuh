@@ -1,4 +1,4 @@
-// What the two grouped-query kernels share. In both, warp w holds rows 16 w to 16 w + 15 of the row tile: their scores,
+// What the grouped-query kernels share. In each, warp w holds rows 16 w to 16 w + 15 of the row tile: their scores,
 // their weights and their output, all in registers.
 #pragma once
 
@@ -52,6 +52,10 @@ struct GqaRows {
 
   __device__ void weigh_rest(const Problem<C>& problem, int done) {
     softmax.weigh(scores, softmax.gains(to_logits(problem)), weights, done);
+  }
+
+  __device__ RowTotal total(const Problem<C>& problem, int half, bool live) const {
+    return softmax.template total<typename C::T>(half, to_logits(problem), live);
   }
 
   __device__ void store(const Problem<C>& problem, int half, const RowEnd& row, bool whole) const {

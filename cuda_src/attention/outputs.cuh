@@ -31,6 +31,23 @@ struct alignas(16) PartialRow {
   float largest[2];
 };
 
+// Stores a lane's share of one row of an accumulator, which starts at `mine`, in that form. Returns the largest value.
+template <int kCount>
+__device__ float store_fractions(uint4* pieces, const float* mine, bool stores) {
+  float largest[2] = {1e-30f, 1e-30f};
+#pragma unroll
+  for (int i = 0; i < kCount; i += 4)
+    largest[0] = fmaxf(largest[0], fabsf(mine[i])), largest[1] = fmaxf(largest[1], fabsf(mine[i + 1]));
+  const float top = row_max(fmaxf(largest[0], largest[1])), scale = __fdividef(1.0f, top);
+  const auto pair = [&](int i) { return fp16::pack(mine[i] * scale, mine[i + 1] * scale); };
+#pragma unroll
+  for (int i = 0; i < kCount; i += 16) {
+    const uint4 piece = {pair(i), pair(i + 4), pair(i + 8), pair(i + 12)};
+    if (stores) pieces[i / 4] = piece;
+  }
+  return top;
+}
+
 // Where one row of a segment goes. Both are null for a row that the output doesn't have.
 struct RowTarget {
   void* values;   // a row of o, or of fractions
@@ -76,19 +93,9 @@ struct Outputs {
     const float* mine = sum + 2 * half;
     uint4* pieces = pinned(static_cast<uint4*>(to.values) + span * kSpan / 8 + lane_id() % 4);
     if (!whole) {
-      float largest[2] = {1e-30f, 1e-30f};
-#pragma unroll
-      for (int i = 0; i < kCount; i += 4)
-        largest[0] = fmaxf(largest[0], fabsf(mine[i])), largest[1] = fmaxf(largest[1], fabsf(mine[i + 1]));
-      const float top = row_max(fmaxf(largest[0], largest[1])), scale = __fdividef(1.0f, top);
       PartialRow* partial = pinned(reinterpret_cast<PartialRow*>(to.totals));
-      if (to.values && lane_id() % 4 == 0) partial->largest[span] = top * inverse;
-      const auto pair = [&](int i) { return fp16::pack(mine[i] * scale, mine[i + 1] * scale); };
-#pragma unroll
-      for (int i = 0; i < kCount; i += 16) {
-        const uint4 piece = {pair(i), pair(i + 4), pair(i + 8), pair(i + 12)};
-        if (to.values) pieces[i / 4] = piece;
-      }
+      const float largest = store_fractions<kCount>(pieces, mine, to.values);
+      if (to.values && lane_id() % 4 == 0) partial->largest[span] = largest * inverse;
       return;
     }
     const auto pair = [&](int i) { return inverse == 0 ? 0 : T::pack(mine[i] * inverse, mine[i + 1] * inverse); };

@@ -53,17 +53,19 @@ struct Problem {
     tile.template copy_rows<kCount>(row & -kCount, query(rows, row), row < rows.live_rows, columns());
   }
 
-  // -1 outside the segment's tokens, or for an int64 that needs its high word. The low word isn't looked at here, so
-  // that its load can stay in flight. Nor is there a branch, which would keep the work on its two sides from
-  // overlapping.
-  __device__ int page_of(const Segment<Tiling>& segment, int token) const {
-    const i64 at = u32(segment.request) * block_table.stride[0] + u32(token >> page_shift);
+  // -1 unless it is `wanted`, or for an int64 that needs its high word. The low word isn't looked at here, so that its
+  // load can stay in flight. Nor is there a branch, which would keep the work on its two sides from overlapping.
+  __device__ int page_if(bool wanted, u32 request, int token) const {
+    const i64 at = request * block_table.stride[0] + u32(token >> page_shift);
     const int* words =
         reinterpret_cast<const int*>(static_cast<const u8*>(block_table.data) + at * u32(block_table.bytes));
-    // Only a window can begin within a tile.
-    const bool wanted = Tiling::kGrouped ? segment.tokens.holds(token) : token < segment.tokens.end;
     const int high = wanted & (block_table.bytes == 8) ? words[1] : 0;
     return wanted & (high == 0) ? words[0] : -1;
+  }
+
+  // -1 outside the segment's tokens. Only a window can begin within a tile.
+  __device__ int page_of(const Segment<Tiling>& segment, int token) const {
+    return page_if(Tiling::kGrouped ? segment.tokens.holds(token) : token < segment.tokens.end, segment.request, token);
   }
 
   __device__ int offset_in_page(int token) const { return token & ((1 << page_shift) - 1); }

@@ -1,4 +1,5 @@
-// What Hopper adds: barriers in shared memory, bulk tensor copies (TMA) and warpgroup matrix products (wgmma).
+// What Hopper adds: clusters, barriers in shared memory, bulk tensor copies (TMA) and warpgroup matrix products
+// (wgmma).
 #ifndef RTKERNELS_SM90_PTX_CUH  // the CPU emulator defines this, and brings its own
 #define RTKERNELS_SM90_PTX_CUH
 
@@ -15,6 +16,30 @@ __device__ void grow_registers() {
 template <int kRegisters>
 __device__ void shrink_registers() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+// A barrier for all threads of the cluster, after which each sees what the others wrote to their shared memory. Plain
+// `arrive` would also wait until all global stores are visible.
+__device__ inline void sync_cluster() {
+  asm volatile(
+      "fence.release.sync_restrict::shared::cta.cluster; barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::
+          : "memory");
+}
+
+// The same, for a block that only has to outlive the others' reads. Its own have arrived, so it needs no fence.
+__device__ inline void leave_cluster() {
+  asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+}
+
+// 16 bytes of the shared memory of block `rank` of this cluster.
+__device__ inline float4 load_from_block(int rank, u32 address) {
+  float4 four;
+  asm volatile(
+      "{ .reg .b32 at; mapa.shared::cluster.u32 at, %4, %5; ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [at]; }"
+      : "=f"(four.x), "=f"(four.y), "=f"(four.z), "=f"(four.w)
+      : "r"(address), "r"(rank)
+      : "memory");
+  return four;
 }
 
 // Orders ordinary accesses to shared memory with those of TMA and wgmma.
@@ -70,6 +95,13 @@ struct alignas(64) TensorMap {
         " [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(to),
         "l"(this), "r"(x), "r"(y), "r"(z), "r"(w), "r"(shared_address(&barrier)), "l"(policy)
         : "memory");
+  }
+
+  // Has the L2 cache fetch that box. This is safe before a PDL wait.
+  __device__ void prefetch(int x, int y, int z, int w) const {
+    asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(this), "r"(x), "r"(y),
+                 "r"(z), "r"(w)
+                 : "memory");
   }
 };
 

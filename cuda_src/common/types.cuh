@@ -40,6 +40,11 @@ struct Indices {
 #endif
   }
 
+  // The low word of element (i, j), as it is in L2 at this moment. For a guess before the PDL wait.
+  __device__ int peek(i64 i, i64 j) const {
+    return bytes == 0 ? constant : static_cast<const volatile int*>(data)[(i * stride[0] + j) * (bytes >> 2)];
+  }
+
   // Without branches, so that several loads can be in flight. An int32 is read twice, the second time for its sign.
   __device__ i64 load(i64 at) const {
     const int* words = static_cast<const int*>(data) + at * (bytes >> 2);

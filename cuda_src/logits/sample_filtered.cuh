@@ -43,8 +43,9 @@ __global__ void __launch_bounds__(kThreads) survey_tiles(Array<const T> logits, 
   const float heat = temperature(place.request);
   const Filter filter = filters(place.request, axes.vocab);
   if (heat == 0 || !filter.any()) {
-    const Winner winner =
-        heat == 0 ? argmax_of_tile(row, first) : draw_from_tile(row, first, heat, noise.of_row(row_index, place));
+    const Winner winner = heat == 0
+                              ? argmax_of_tile(row, first)
+                              : draw_from_run(row, first - lane_id() * kPack, 1, heat, noise.of_row(row_index, place));
     if (lane_id() == 0) survey.winners.data[tile] = winner;
     return;
   }

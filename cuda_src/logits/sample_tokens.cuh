@@ -2,8 +2,8 @@
 // a draw from softmax(logits / temperature), and the argmax at temperature 0.
 //
 //   in      logits [requests, middle, inner, vocab]; temperature; seeds [requests]; positions [requests, middle, inner]
-//   out     winners [rows, tiles], from the first kernel to the second; tokens [requests, middle, inner]
-//   launch  blocks of kThreads: a warp for each tile of each row, then a warp for each row
+//   out     winners [rows, runs], from the first kernel to the second; tokens [requests, middle, inner]
+//   launch  blocks of kThreads: a warp for each `run` tiles of each row, which `axes` counts as one; then one a row
 //   ties    go to the lower token id
 //   bad     NaN counts as -inf, and a row with nothing above that gives token 0
 //   PDL     neither touches global memory before its wait, and the second lets no kernel start before its stores
@@ -18,10 +18,12 @@ namespace rtkernels::logits {
 
 // By one warp.
 template <class T>
-__device__ Winner argmax_of_tile(const Row<T>& row, int first) {
+__device__ Winner argmax_of_tile(const Row<T>& row, int first, int tiles = 1) {
   const RowEnds<T> ends(row);
   Argmax<T> argmax(row);
-  if (argmax.first + first <= argmax.last) argmax.template scan<kTileLoads>(argmax.first + first, kTileStep);
+#pragma unroll 1
+  for (first += argmax.first; tiles > 0 && first <= argmax.last; --tiles, first += kTile)
+    argmax.template scan<kTileLoads>(first, kTileStep);
   return argmax.winner().against(ends.winner()).of_warp();
 }
 
@@ -42,50 +44,62 @@ __device__ Winner draw_from_quad(const Row<T>& row, int first, float temperature
   return Winner::of(top, top_token);
 }
 
-// By one warp. Its packs count from token 0, aligned or not, as each quad of tokens shares a call of the generator.
+// By one warp, for a *run* of up to four tiles from token `first` on, which share the fixed costs. Its packs count from
+// token 0, aligned or not, as each quad of tokens shares a call of the generator.
 template <class T>
-__device__ Winner draw_from_tile(const Row<T>& row, int first, float temperature, RowNoise noise) {
+__device__ Winner draw_from_run(const Row<T>& row, int first, int tiles, float temperature, RowNoise noise) {
   constexpr int kQuads = kTileLoads * kPack / 4;
-  const auto start = [&](u32 quad) { return first + quad / 2 * kTileStep + quad % 2 * 4; };
-  const auto draw = [&](u32 quad) { return draw_from_quad(row, start(quad), temperature, noise, -infinity()); };
-  Pack<T> packs[kTileLoads];
-  row.load(first, kTileStep, packs);
+  const auto start = [&](int lane, u32 quad) { return first + lane * kPack + quad / 2 * kTileStep + quad % 2 * 4; };
 
   // Bound each quad's scores by its greatest logit with its luckiest word. That costs a fraction of the four scores.
-  float bounds[kQuads], greatest = -infinity();
+  float greatest = -infinity(), second = -infinity();
   int likeliest = 0;
+#pragma unroll 1
+  for (int done = 0; done < tiles * kQuads; done += kQuads) {
+    Pack<T> packs[kTileLoads];
+    const int from = start(lane_id(), done);
+    row.load(from, kTileStep, packs);
 #pragma unroll
-  for (int i = 0; i < kQuads; ++i) {
-    bounds[i] = noisy_at_most(packs[i / 2].max_of_half(i % 2), temperature, noise.of_quad(start(i)).least());
-    if (bounds[i] > greatest) greatest = bounds[i], likeliest = i;
+    for (int i = 0; i < kQuads; ++i) {
+      const u32 luckiest = noise.of_quad(from + i / 2 * kTileStep + i % 2 * 4).least();
+      const float bound = noisy_at_most(packs[i / 2].max_of_half(i % 2), temperature, luckiest);
+      const bool leads = bound > greatest;
+      second = fmaxf(second, leads ? greatest : bound);
+      if (leads) greatest = bound, likeliest = done + i;
+    }
   }
 
-  // Each lane scores its likeliest quad. Seldom does another's bound reach the best of those, and then it is scored
-  // too.
-  Winner best = draw(likeliest).of_warp();
-  const float to_beat = fmaxf(logit_of<float>(best.key), least_finite<float>());
-  const u32 rivals = mask_of([&](int i) { return bounds[i] >= to_beat; }) & ~(1 << likeliest);
-  if (!__any_sync(kAllLanes, rivals != 0)) return best;
-  for_each_bit(rivals, [&](int i) { best = best.against(draw(i)); });
-  return best.of_warp();
+  // Each lane scores its likeliest quad. Seldom does its second bound reach the best of those, and then the warp scores
+  // all that lane's quads.
+  Winner best = {};
+  u32 scored = 0;
+#pragma unroll 1
+  for (int token = start(lane_id(), likeliest);;) {
+    best = best.against(draw_from_quad(row, token, temperature, noise, -infinity())).of_warp();
+    const u32 rivals =
+        __ballot_sync(kAllLanes, second >= fmaxf(logit_of<float>(best.key), least_finite<float>())) & ~scored;
+    if (rivals == 0) return best;
+    scored |= rivals & -rivals;
+    token = start(__ffs(rivals) - 1, min(lane_id(), tiles * kQuads - 1));
+  }
 }
 
 template <class T, int kThreads>
-__global__ void __launch_bounds__(kThreads)
-    sample_tiles(Array<const T> logits, Axes axes, Temperature temperature, Noise noise, Array<Winner> winners) {
+__global__ void __launch_bounds__(kThreads, 5) sample_tiles(Array<const T> logits, Axes axes, Temperature temperature,
+                                                            Noise noise, Array<Winner> winners, int run) {
   const u32 tile = blockIdx.x * (kThreads / kWarp) + warp_id(), row_index = axes.tiles.quotient(tile);
   if (row_index >= axes.rows) return;
   const Place place = axes.place(row_index);
   const Row<T> row(place.in(logits), axes.vocab);
-  const int first = axes.tiles.remainder(tile) * kTile + lane_id() * kPack;
+  const int first = axes.tiles.remainder(tile) * run * kTile;
   pdl_wait();
   pdl_trigger();
 
   Winner winner;
   if (const float heat = temperature(place.request); heat > 0) {
-    winner = draw_from_tile(row, first, heat, noise.of_row(row_index, place));
+    winner = draw_from_run(row, first, run, heat, noise.of_row(row_index, place));
   } else {
-    winner = argmax_of_tile(row, first);
+    winner = argmax_of_tile(row, first + lane_id() * kPack, run);
   }
   if (lane_id() == 0) winners.data[tile] = winner;
 }

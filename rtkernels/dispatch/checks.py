@@ -1,12 +1,11 @@
 """A call's layouts, checked against its operation's declaration. Nothing here needs a GPU."""
 
-import dataclasses
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from rtkernels.dispatch.operation import ArraySpec, Call, Operand, Operation, Shape, input_specs
+from rtkernels.dispatch.operation import ArraySpec, Call, Operand, Operation, Shape, changed, input_specs
 from rtkernels.runtime.layout import CONSTANT, Layout, layout_of
 
 Layouts = Sequence[Layout | None]
@@ -35,7 +34,7 @@ def check_inputs(operation: Operation, options: Any, layouts: Layouts) -> tuple[
     shapes = operation.output_shapes(call, options)
     for (name, spec), shape in zip(operation.outputs_for(options).items(), shapes, strict=True):
         if dtype := operation.output_dtype(call, name, options):
-            spec = dataclasses.replace(spec, dtypes=(dtype,))
+            spec = changed(spec, dtypes=(dtype,))
         outputs.append(Output(name, shape, spec))
     return call, outputs
 
@@ -54,8 +53,8 @@ def check(operation: Operation, options: Any, inputs: Layouts, out: Layouts, ord
 def _operand(name: str, index: int, layout: Layout | None, spec: ArraySpec) -> Operand:
     if layout is None or (layout is CONSTANT and not spec.per_request):
         raise TypeError(f"{name} is {'an int' if layout else None}; it should be an array")
-    if layout is not CONSTANT and layout.dtype.name not in spec.dtypes:
-        raise TypeError(f"{name} is {layout.dtype.name}; it should be {' or '.join(spec.dtypes)}, so convert it")
+    if layout is not CONSTANT and layout.dtype_name not in spec.dtypes:
+        raise TypeError(f"{name} is {layout.dtype_name}; it should be {' or '.join(spec.dtypes)}, so convert it")
     return Operand(name, index, layout, spec)
 
 

@@ -29,8 +29,7 @@ operations: dict[str, "Operation"] = {}
 """By name. An operation enters when it is made."""
 
 
-@dataclass(frozen=True)
-class ArraySpec:
+class ArraySpec(NamedTuple):
     """What an operation accepts as one of its arrays."""
 
     dtypes: tuple[str, ...]
@@ -50,7 +49,7 @@ class ArraySpec:
 
 
 def optional(spec: ArraySpec) -> ArraySpec:
-    return dataclasses.replace(spec, optional=True)
+    return spec._replace(optional=True)
 
 
 FLOAT32 = ArraySpec(("float32",))
@@ -85,19 +84,19 @@ class Variant:
         return Kernel(settings.CUDA_SRC / self.file, f"rtkernels::{Path(self.file).parent.name}::{self.entry}")
 
 
-@dataclass(frozen=True)
 class Operand:
     """An argument or a result, as a step sees it. Passed to a kernel it becomes an Array or an Indices."""
 
-    name: str
-    index: int
-    """Its place among the call's addresses: the inputs', the outputs', then the scratch arrays'."""
-    layout: Layout
-    spec: ArraySpec
+    __slots__ = ("index", "layout", "name", "shape", "spec")
 
-    @property
-    def shape(self) -> Shape:
-        return self.layout.shape
+    def __init__(self, name: str, index: int, layout: Layout, spec: ArraySpec) -> None:
+        self.name, self.layout, self.spec, self.shape = name, layout, spec, layout.shape
+        self.index = index
+        """Its place among the call's addresses: the inputs', the outputs', then the scratch arrays'."""
+
+    def seen_as(self, layout: Layout | None = None, spec: ArraySpec | None = None) -> "Operand":
+        """The same address."""
+        return Operand(self.name, self.index, layout or self.layout, spec or self.spec)
 
     def expect(self, shape: Shape, why: str) -> None:
         if self.shape != shape:
@@ -152,14 +151,24 @@ class Call:
     def scratch(self, shape: Shape, dtype: str) -> Operand:
         """Part of the workspace, for `steps` to use. It holds garbage."""
         index = self.input_count + len(self.outputs) + len(self.scratches)
-        layout = layout_of(shape, None, np.dtype(dtype), -1)
-        self.scratches.append(Operand("workspace", index, layout, ArraySpec((dtype,), batched=False)))
+        self.scratches.append(Operand("workspace", index, *_scratch(shape, dtype)))
         return self.scratches[-1]
 
     def expect_per_request(self, *operands: Operand | None) -> None:
         for operand in operands:
             if operand is not None and operand.shape != ():
                 operand.expect((self.batch,), "one value a request")
+
+
+@functools.lru_cache(maxsize=256)
+def _scratch(shape: Shape, dtype: str) -> tuple[Layout, ArraySpec]:
+    return layout_of(shape, None, np.dtype(dtype), -1), ArraySpec((dtype,), batched=False)
+
+
+@functools.cache
+def changed(spec: ArraySpec, **fields: Any) -> ArraySpec:
+    """`_replace`, for code that runs for every new shape."""
+    return spec._replace(**fields)
 
 
 @dataclass(frozen=True)
@@ -172,14 +181,13 @@ class TensorMap:
     box: Shape
 
 
-@dataclass(frozen=True)
-class Step:
+class Step(NamedTuple):
     """One launch. An argument is a number, an Operand, a TensorMap, a filled Struct, or None for an absent array."""
 
     variant: Variant
     grid: int | tuple[int, ...]
     args: Sequence[Any]
-    cluster: int | None = None
+    cluster: int | tuple[int, ...] | None = None
 
 
 class NoOptions(NamedTuple):

@@ -1,5 +1,6 @@
 """An operation, checked and made ready for one set of layouts. Calls with equal layouts share it."""
 
+import math
 import struct
 import threading
 from collections.abc import Sequence
@@ -7,8 +8,7 @@ from typing import Any
 
 from rtkernels.dispatch.checks import Layouts, check
 from rtkernels.dispatch.operation import Operand, Operation, Step, TensorMap
-from rtkernels.dispatch.structs import Filled, leaves
-from rtkernels.jit.reflection import Parameter
+from rtkernels.dispatch.structs import Filled
 from rtkernels.runtime import memory, tensor_map
 from rtkernels.runtime.arguments import pack_value
 from rtkernels.runtime.array import DeviceArray, array_at
@@ -32,7 +32,7 @@ class Plan:
 
         steps = operation.steps(call, options, device) if call.batch else ()
         for step in steps:
-            if step.variant not in operation.variants:
+            if id(step.variant) not in map(id, operation.variants) and step.variant not in operation.variants:
                 raise RuntimeError(f"{self.name} doesn't list {step.variant.entry}, so warm-up would miss that kernel")
         self.scratch_offsets, self.scratch_bytes = pack_offsets([scratch.layout for scratch in call.scratches])
         self._operands = {one.index: one for one in (*call.inputs, *call.outputs.values(), *call.scratches)}
@@ -88,11 +88,23 @@ class Plan:
         packed, slots, maps = [], [], []
         word = 0
         for parameter, value in zip(function.binary.parameters, step.args, strict=True):
-            if isinstance(value, TensorMap):
-                maps.append((word, value))
-            argument, addresses = self._pack(parameter, value)
+            argument: bytes | bytearray
+            if (kind := type(value)) is Filled:
+                argument = value.numbers[:]
+                for offset, operand in value.operands:
+                    argument[offset : offset + _FOUR_WORDS.size] = self._describe(operand)
+                    slots.append((word + offset // 8, operand.index))
+            elif kind is Operand:
+                argument = self._describe(value)
+                slots.append((word, value.index))
+            elif value is None or kind is TensorMap:
+                argument = bytes(parameter.size)
+                maps += [(word, value)] if value else []
+            else:
+                argument = pack_value(parameter, value)
+            if len(argument) != parameter.size:
+                raise TypeError(f"{step.variant.entry} got {len(argument)} bytes for a parameter of {parameter.size}")
             packed.append(argument)
-            slots += [(word + offset // 8, index) for offset, index in addresses]
             word += -(-len(argument) // 8)
         variant = step.variant
         return (
@@ -101,42 +113,26 @@ class Plan:
             maps,
         )
 
-    def _pack(self, parameter: Parameter, value: Any) -> tuple[bytes, list[tuple[int, int]]]:
-        """An argument's bytes, and for each operand in it the offset of its address and its index."""
-        addresses = []
-        if value is None or isinstance(value, TensorMap):
-            value = bytes(parameter.size)
-        elif isinstance(value, Operand):
-            addresses, value = [(0, value.index)], self._describe(value)
-        elif isinstance(value, Filled):
-            raw = bytearray(value.struct.dtype.itemsize)
-            for offset, leaf in leaves(value.struct, value):
-                if isinstance(leaf, Operand):
-                    addresses.append((offset, leaf.index))
-                    leaf = self._describe(leaf)
-                raw[offset : offset + len(leaf)] = leaf
-            value = bytes(raw)
-        return pack_value(parameter, value), addresses
-
     def _describe(self, operand: Operand) -> bytes:
         """An Array or an Indices of common/types.cuh."""
         layout, spec = operand.layout, operand.spec
         if spec.alignment > 1:  # a step may ask for more than the operation does
             self._aligned[operand.index] = operand
-        strides = tuple(
-            0 if length == 1 else stride for length, stride in zip(layout.shape, layout.strides, strict=True)
-        )
-        if not layout.shape or (spec.batched and not self.call.batch_shape):
+        shape, strides = layout.shape, layout.strides
+        if 1 in shape:
+            strides = tuple([0 if length == 1 else stride for length, stride in zip(shape, strides, strict=True)])
+        if not shape or (spec.batched and not self.call.batch_shape):
             strides = (0, *strides)
         if len(strides) > 1:
-            operand.expect_dense_rows()
+            if strides[-1] != 1:
+                operand.expect_dense_rows()
             strides = strides[:-1]
-            if any(stride * layout.dtype.itemsize % spec.alignment for stride in strides):
+            if spec.alignment > 1 and math.gcd(*strides) * layout.dtype.itemsize % spec.alignment:
                 raise _misaligned(operand)
-        words = [0, *strides, 0, 0][:4]
+        first, second, third, *_ = *strides, 0, 0
         if "int64" in spec.dtypes:
-            words[3] = 0 if layout is CONSTANT else layout.dtype.itemsize
-        return _FOUR_WORDS.pack(*words)
+            third = 0 if layout is CONSTANT else layout.dtype.itemsize
+        return _FOUR_WORDS.pack(0, first, second, third)
 
 
 def _misaligned(operand: Operand) -> ValueError:

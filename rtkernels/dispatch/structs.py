@@ -3,8 +3,8 @@
 Offsets follow C's rules. The tests have the compiler confirm the offset, size and kind of every field of every Struct.
 """
 
-from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple, Union
+import struct
+from typing import Any, Union
 
 import numpy as np
 
@@ -30,25 +30,60 @@ class Struct:
         self.offsets: dict[str, int] = {field: place[1] for field, place in (self.dtype.fields or {}).items()}
         structs.append(self)
 
+        # A new shape fills several structs, so all that can be is worked out here.
+        self._numbers = [name for name, kind in fields.items() if _is_number(kind)]
+        self._others = [(name, kind, self.offsets[name]) for name, kind in fields.items() if not _is_number(kind)]
+        layout = ""
+        for name in self._numbers:
+            layout += f"{self.offsets[name] - struct.calcsize(layout)}x{self.dtype[name].char}"
+        self._pack = struct.Struct(f"{layout}{self.dtype.itemsize - struct.calcsize(layout)}x").pack
+
     def __call__(self, **values: Any) -> "Filled":
         """An absent operand is None. A C array may be given fewer items than it holds, and the rest are zeros."""
         if values.keys() != self.fields.keys():
             raise TypeError(f"{self.name} has the fields {list(self.fields)}, and was given {list(values)}")
-        return Filled(self, values)
+        filled = Filled(self, self._pack(*[values[name] for name in self._numbers]))
+        for name, kind, offset in self._others:
+            if type(value := values[name]) is Operand:
+                filled.operands.append((offset, value))
+            elif value is not None:
+                filled.put(kind, value, offset)
+        return filled
 
 
-class Filled(NamedTuple):
-    struct: Struct
-    values: Mapping[str, Any]
+class Filled:
+    """A struct's numbers, and where its operands go. A plan packs those, as only it knows their addresses."""
+
+    __slots__ = ("numbers", "operands", "struct")
+
+    def __init__(self, kind: Struct, numbers: bytes) -> None:
+        self.struct, self.numbers = kind, bytearray(numbers)
+        self.operands: list[tuple[int, Operand]] = []
+
+    def put(self, kind: FieldType, value: Any, offset: int) -> None:
+        if isinstance(kind, Struct):
+            if value.struct is not kind:
+                raise TypeError(f"a {value.struct.name} was given for a {kind.name}")
+            self.numbers[offset : offset + len(value.numbers)] = value.numbers
+            if value.operands:
+                self.operands += [(offset + at, operand) for at, operand in value.operands]
+        elif isinstance(kind, tuple):
+            item, length = kind
+            for index, each in zip(range(length)[: len(value)], value, strict=True):
+                self.put(item, each, offset + index * dtype_of(item).itemsize)
+        elif _is_number(kind):
+            struct.pack_into(np.dtype(kind).char, self.numbers, offset, value)
+        elif value is not None:
+            self.operands.append((offset, value))
 
     def __bytes__(self) -> bytes:
-        """Of a struct that holds only numbers. A plan packs the others, as only it knows the operands' addresses."""
-        packed = bytearray(self.struct.dtype.itemsize)
-        for offset, leaf in leaves(self.struct, self):
-            if not isinstance(leaf, bytes):
-                raise TypeError(f"a {self.struct.name} holds the operand {leaf.name}")
-            packed[offset : offset + len(leaf)] = leaf
-        return bytes(packed)
+        if self.operands:
+            raise TypeError(f"a {self.struct.name} holds the operand {self.operands[0][1].name}")
+        return bytes(self.numbers)
+
+
+def _is_number(kind: FieldType) -> bool:
+    return isinstance(kind, str) and kind not in (ARRAY, INDICES)
 
 
 def dtype_of(kind: FieldType) -> np.dtype[Any]:
@@ -57,20 +92,3 @@ def dtype_of(kind: FieldType) -> np.dtype[Any]:
     if isinstance(kind, tuple):
         return np.dtype((dtype_of(kind[0]), kind[1]))
     return _OPERAND if kind in (ARRAY, INDICES) else np.dtype(kind)
-
-
-def leaves(kind: FieldType, value: Any, offset: int = 0) -> Iterator[tuple[int, Operand | bytes]]:
-    """Each operand and each number of `value`, at its offset in bytes."""
-    if isinstance(kind, Struct):
-        if value.struct is not kind:
-            raise TypeError(f"a {value.struct.name} was given for a {kind.name}")
-        for name, field in kind.fields.items():
-            yield from leaves(field, value.values[name], offset + kind.offsets[name])
-    elif isinstance(kind, tuple):
-        item, length = kind
-        for index, each in zip(range(length)[: len(value)], value, strict=True):
-            yield from leaves(item, each, offset + index * dtype_of(item).itemsize)
-    elif kind not in (ARRAY, INDICES):
-        yield offset, np.array(value, kind).tobytes()
-    elif value is not None:
-        yield offset, value

@@ -47,6 +47,13 @@ def gated_activation(x: Array, activation: str) -> Array:
     return result
 
 
+@np.errstate(all="ignore")
+def linear(x: Array, weight: Array, bias: Array | None, activation: str | None) -> Array:
+    sums = x.astype(np.float32, copy=False) @ weight.astype(np.float32, copy=False).T
+    result: Array = (sums if bias is None else sums + bias.astype(np.float32)).astype(x.dtype, copy=False)
+    return result if activation is None else gated_activation(result, activation)
+
+
 def _rms_norm(rows: Array, weight: Array, eps: float) -> Array:
     wide = rows.astype(np.float32, copy=False)
     inverse_rms = 1 / np.sqrt(np.mean(wide * wide, -1, keepdims=True) + np.float32(eps))

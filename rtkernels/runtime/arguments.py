@@ -40,6 +40,8 @@ def pack(binary: Binary, args: Sequence[Any], operands: Operands) -> list[bytes]
 
 
 def pack_value(parameter: Parameter, value: Any) -> bytes:
+    if parameter.dtype == "int32" and type(value) is int and -(2**31) <= value < 2**31:  # as most are
+        return value.to_bytes(4, "little", signed=True)
     if not parameter.dtype:
         if not isinstance(value, bytes | np.void | ctypes.Structure | ctypes.Array):
             raise TypeError(f"is {_describe(value)}; a struct takes bytes, a ctypes.Structure or a NumPy record")

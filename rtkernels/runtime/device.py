@@ -62,6 +62,10 @@ class Device:
         if displaced:
             call(cu.cuCtxPopCurrent)
 
+    def sms_for_clusters(self, size: int) -> int:
+        """How many to count on. A cluster lies within one of a few groups of SMs, whose sizes vary by chip."""
+        return self.sm_count if size <= 2 else self.sm_count * 3 // 4
+
     def is_current(self) -> bool:
         """If so, a call that no capture mode forbids can do without `with device:`."""
         return bool(cu.cuCtxGetCurrent()[1] == self.context)

@@ -48,7 +48,7 @@ def export(ptr: int, layout: Layout, owner: object) -> Any:
     A deleter written in Python can't safely run at interpreter exit or while an exception is raised. So NumPy makes
     the capsule, for a one-byte array that holds `owner`, and we point its description at the device memory.
     """
-    if layout.dtype.name not in _TYPES:
+    if layout.dtype_name not in _TYPES:
         raise BufferError(f"DLPack has no type for {layout.dtype}")
     vector = ctypes.c_int64 * len(layout.shape)
     shape, strides = vector(*layout.shape), vector(*layout.strides)
@@ -58,7 +58,7 @@ def export(ptr: int, layout: Layout, owner: object) -> Any:
     tensor = _Tensor.from_address(_capsule_pointer(capsule, b"dltensor"))
     tensor.data, tensor.device_type, tensor.device_id = ptr, CUDA, layout.ordinal
     tensor.ndim, tensor.shape, tensor.strides = len(shape), shape, strides
-    tensor.code, tensor.bits = _TYPES[layout.dtype.name]
+    tensor.code, tensor.bits = _TYPES[layout.dtype_name]
     return capsule
 
 

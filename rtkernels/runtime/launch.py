@@ -1,7 +1,8 @@
 """A loaded kernel with its geometry and packed arguments: all that cuLaunchKernelEx needs but the stream."""
 
+import array
 import ctypes
-import itertools
+import functools
 import math
 import operator
 import threading
@@ -29,7 +30,7 @@ class Launch:
         function: Function,
         grid: Dimensions,
         block: Dimensions,
-        arguments: Sequence[bytes],
+        arguments: Sequence[bytes | bytearray],
         shared_bytes: int = 0,
         cluster: Dimensions | None = None,
         pdl: bool = False,
@@ -47,13 +48,14 @@ class Launch:
                 "yet. Call rtkernels::pdl_wait() from <rtkernels/pdl.cuh> before it touches global memory."
             )
         # Each argument starts on an 8-byte boundary, so that addresses can be replaced word by word.
-        padded = [argument + bytes(-len(argument) % 8) for argument in arguments]
-        offsets = [0, *itertools.accumulate(map(len, padded))][:-1]
-        self._storage = ctypes.create_string_buffer(b"".join(padded) + bytes(7))
-        self.words = memoryview(self._storage).cast("B").cast("q")
-        base = ctypes.addressof(self._storage)
-        self._table = (ctypes.c_void_p * len(padded))(*(base + offset for offset in offsets))
-        self._table_address = ctypes.addressof(self._table) if padded else 0
+        self.arguments, offsets = bytearray(), []
+        for argument in arguments:
+            offsets.append(len(self.arguments))
+            self.arguments += argument + bytes(-len(argument) % 8)
+        self.words = memoryview(self.arguments).cast("q")  # which also keeps the bytes where they are
+        base = ctypes.addressof(ctypes.c_char.from_buffer(self.arguments)) if offsets else 0
+        self._table = array.array("Q", [base + offset for offset in offsets])
+        self._table_address = self._table.buffer_info()[0]
         self._configs: dict[tuple[int, bool, int], Any] = {}
 
     def issue(self, stream: Stream) -> None:
@@ -79,17 +81,7 @@ class Launch:
         config.gridDimX, config.gridDimY, config.gridDimZ = self.grid
         config.blockDimX, config.blockDimY, config.blockDimZ = self.block
         config.sharedMemBytes, config.hStream = self.shared_bytes, cu.CUstream(stream_handle)
-        attributes = []
-        if self.cluster:
-            attributes.append(cu.CUlaunchAttribute())
-            attributes[-1].id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
-            size = attributes[-1].value.clusterDim
-            size.x, size.y, size.z = self.cluster
-        if pdl:
-            attributes.append(cu.CUlaunchAttribute())
-            attributes[-1].id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-            attributes[-1].value.programmaticStreamSerializationAllowed = 1
-        if attributes:
+        if attributes := _attributes(self.cluster, pdl):
             config.attrs, config.numAttrs = attributes, len(attributes)
         return config
 
@@ -113,9 +105,27 @@ class Launch:
             )
 
 
+@functools.lru_cache(maxsize=256)
+def _attributes(cluster: tuple[int, ...] | None, pdl: bool) -> list[Any]:
+    """A config takes a copy."""
+    attributes = []
+    if cluster:
+        attributes.append(cu.CUlaunchAttribute())
+        attributes[-1].id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+        size = attributes[-1].value.clusterDim
+        size.x, size.y, size.z = cluster
+    if pdl:
+        attributes.append(cu.CUlaunchAttribute())
+        attributes[-1].id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        attributes[-1].value.programmaticStreamSerializationAllowed = 1
+    return attributes
+
+
 def _dimensions(name: str, value: Dimensions, limits: tuple[int, ...]) -> tuple[int, ...]:
+    if type(value) is int and 1 <= value <= limits[0]:
+        return value, 1, 1
     try:
-        sizes = tuple(map(operator.index, value if isinstance(value, tuple | list) else (value,)))
+        sizes = tuple(map(operator.index, value if isinstance(value, (tuple, list)) else (value,)))
     except TypeError:
         raise TypeError(f"{name} is {value!r}; it should be an integer, or a tuple of up to three") from None
     if not 1 <= len(sizes) <= 3 or min(sizes) < 1 or any(map(operator.gt, sizes, limits)):

@@ -2,7 +2,6 @@
 
 import functools
 import math
-from dataclasses import dataclass
 from typing import Any
 
 import ml_dtypes  # noqa: F401  (teaches NumPy the names "bfloat16" and "float8_e4m3fn")
@@ -11,25 +10,20 @@ import numpy as np
 DType = np.dtype[Any]
 
 
-@dataclass(frozen=True, eq=False)
 class Layout:
-    """Made by `layout_of`, which hands out one object for equal layouts, so that hashing one is cheap."""
+    """Never changed. `layout_of` hands out one object for equal layouts, so that hashing one is cheap."""
 
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    """In elements."""
-    dtype: DType
-    ordinal: int
-    """The GPU's number, or -1 for the host."""
-    readonly: bool
-
-    @functools.cached_property
-    def size(self) -> int:
-        return math.prod(self.shape)
-
-    @functools.cached_property
-    def nbytes(self) -> int:
-        return self.size * self.dtype.itemsize
+    def __init__(
+        self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: DType, ordinal: int, readonly: bool
+    ) -> None:
+        self.shape, self.dtype, self.readonly = shape, dtype, readonly
+        self.strides = strides
+        """In elements."""
+        self.ordinal = ordinal
+        """The GPU's number, or -1 for the host."""
+        self.size = math.prod(shape)
+        self.nbytes = self.size * dtype.itemsize
+        self.dtype_name = _name_of(dtype)
 
     @functools.cached_property
     def contiguous(self) -> bool:
@@ -38,10 +32,12 @@ class Layout:
 
     @property
     def dense_rows(self) -> bool:
-        return self.size == 0 or not self.shape or self.shape[-1] == 1 or self.strides[-1] == 1
+        return not self.shape or self.strides[-1] == 1 or self.shape[-1] == 1 or self.size == 0
 
     @property
     def overlaps_itself(self) -> bool:
+        if self.strides == dense_strides(self.shape):
+            return False
         reach = 0
         for stride, length in sorted((abs(s), n) for s, n in zip(self.strides, self.shape, strict=True) if n > 1):
             if stride <= reach:
@@ -63,7 +59,12 @@ class Layout:
         return low * self.dtype.itemsize, high * self.dtype.itemsize
 
     def __str__(self) -> str:
-        return f"{self.dtype.name} {list(self.shape)}"
+        return f"{self.dtype_name} {list(self.shape)}"
+
+
+@functools.cache
+def _name_of(dtype: DType) -> str:
+    return dtype.name  # which NumPy works out anew each time
 
 
 CONSTANT = Layout((), (), np.dtype(np.int64), -1, True)
@@ -71,7 +72,11 @@ CONSTANT = Layout((), (), np.dtype(np.int64), -1, True)
 
 
 def dense_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
-    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+    strides: tuple[int, ...] = ()
+    stride = 1
+    for length in shape[::-1]:
+        strides, stride = (stride, *strides), stride * length
+    return strides
 
 
 @functools.lru_cache(maxsize=16384)

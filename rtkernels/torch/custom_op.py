@@ -126,7 +126,7 @@ def _dtype(name: str) -> Any:
 @functools.lru_cache(maxsize=2048)
 def _allocations(plan: Plan) -> tuple[Any, list[tuple[Any, Any]]]:
     """torch.empty parses lengths faster than a tuple of them."""
-    outputs = [(layout.shape or ((),), _dtype(layout.dtype.name)) for layout in plan.outputs]
+    outputs = [(layout.shape or ((),), _dtype(layout.dtype_name)) for layout in plan.outputs]
     return torch.device("cuda", plan.device.ordinal), outputs
 
 

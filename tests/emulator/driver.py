@@ -184,10 +184,12 @@ class Driver(Modules, Streams):
         addresses = (ctypes.c_void_p * len(sizes)).from_address(table) if sizes else ()
         values = [ctypes.create_string_buffer(ctypes.string_at(*pair)) for pair in zip(addresses, sizes, strict=True)]
         geometry = [getattr(config, f"{of}Dim{axis}") for of in ("grid", "block") for axis in "XYZ"]
+        clusters = [one.value.clusterDim for one in config.attrs if one.id.name.endswith("CLUSTER_DIMENSION")]
+        geometry += [config.sharedMemBytes, *((clusters[0].x, clusters[0].y) if clusters else (1, 1))]
 
         def work():
             copies = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
-            problem = run((ctypes.c_uint * 7)(*geometry, config.sharedMemBytes), copies)
+            problem = run((ctypes.c_uint * 9)(*geometry), copies)
             assert not problem, problem.decode()
             for ptr, block in self.memory.items():
                 bands = ctypes.string_at(ptr - GUARD, GUARD), ctypes.string_at(ptr + len(block) - 2 * GUARD, GUARD)

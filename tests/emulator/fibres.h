@@ -1,12 +1,16 @@
 // Runs a grid, block after block. Each thread is a fibre, which runs until it has to wait. Fibres take turns in a
 // shuffled order, warps are held up at random, and copies land late, so a missing wait gives wrong results.
+// The blocks of a cluster take turns too, each running until all its threads are at the cluster's barrier.
 #pragma once
 
 #include <setjmp.h>
 #include <ucontext.h>
 
+#include <map>
+#include <memory>
 #include <numeric>
 #include <random>
+#include <span>
 #include <vector>
 
 namespace emulator {
@@ -53,15 +57,16 @@ struct Write {
   long when;
 };
 
-constexpr int kStackBytes = 64 << 10;
+constexpr int kStackBytes = 64 << 10, kMostRanks = 16;
 static std::vector<Fibre> fibres(1024);
-static std::vector<char> stacks(1024 * kStackBytes);
-static Barrier block_barrier, warp_barriers[32], named_barriers[16];
+static std::unique_ptr<char[]> stacks[kMostRanks];
+static Barrier block_barrier, cluster_barrier, warp_barriers[32], named_barriers[16];
+static std::map<const void*, Barrier> shared_barriers;
 static std::vector<std::function<void()>> in_flight;  // what the copy engines have yet to finish
 static Write writes[sizeof(dynamic_shared) / 16];
 static long now;
 static jmp_buf scheduler;
-static int current;
+static int current, rank;
 static const char* problem;
 static std::function<void()> kernel;
 
@@ -106,7 +111,7 @@ __attribute__((noinline)) inline void switch_to(int thread) {
   if (fibre.started) _longjmp(fibre.resume, 1);
   fibre.started = true;
   getcontext(&fibre.start);
-  fibre.start.uc_stack = {&stacks[thread * kStackBytes], 0, kStackBytes};
+  fibre.start.uc_stack = {&stacks[rank][thread * kStackBytes], 0, kStackBytes};
   makecontext(&fibre.start, fibre_main, 0);
   setcontext(&fibre.start);
 }
@@ -131,19 +136,27 @@ inline void finish_some_copies(std::minstd_rand& random) {
     in_flight.back()();
 }
 
-inline void run_block(std::minstd_rand& random) {
+inline void start_block(unsigned shared_bytes) {
   const int threads = blockDim.x * blockDim.y * blockDim.z;
+  if (!stacks[rank]) stacks[rank].reset(new char[1024 * kStackBytes]);
+  std::memset(dynamic_shared, 0xa5, shared_bytes + 4096);
+  std::fill_n(writes, shared_bytes / 16, Write());
   block_barrier = {threads};
   for (int warp = 0; warp < 32; ++warp) warp_barriers[warp] = {std::clamp(threads - 32 * warp, 0, 32)};
   std::ranges::fill(named_barriers, Barrier());
   in_flight.clear();
-  std::vector<int> order(threads);
-  std::iota(order.begin(), order.end(), 0);
-  for (int thread : order) {
-    Fibre& fibre = fibres[thread];
+  fibres.resize(std::max<size_t>(threads, fibres.size()));
+  for (Fibre& fibre : std::span(fibres).first(threads)) {
     fibre.started = fibre.finished = fibre.collectives = fibre.landed = 0;
     fibre.copies.clear(), fibre.group_ends.clear();
   }
+}
+
+// To its end, or to the cluster's barrier.
+inline void run_block(std::minstd_rand& random) {
+  const int threads = blockDim.x * blockDim.y * blockDim.z;
+  std::vector<int> order(threads);
+  std::iota(order.begin(), order.end(), 0);
   std::shuffle(order.begin(), order.end(), random);
 
   // The held warps stand still until all others have gone as far as they can.
@@ -156,11 +169,61 @@ inline void run_block(std::minstd_rand& random) {
     } else if (run_round(order, 0)) {
       held = some_warps();
     } else if (in_flight.empty()) {
+      if (cluster_barrier.arrived == block_barrier.expected) return;
       problem = "the block deadlocked";
     }
   }
   const bool met = std::ranges::all_of(named_barriers, [](const Barrier& barrier) { return barrier.arrived == 0; });
   if (!problem && !(met && in_flight.empty())) problem = "a block ended before its copies, or with a barrier half met";
+}
+
+// What a block leaves behind while another of its cluster runs.
+struct Parked {
+  std::vector<Fibre> fibres;
+  std::vector<unsigned char> shared;
+  std::vector<Write> writes;
+  std::map<const void*, Barrier> shared_barriers;
+  Barrier block_barrier, warp_barriers[32], named_barriers[16];
+  bool alive = false;
+
+  void swap(unsigned shared_bytes) {
+    shared.resize(shared_bytes + 4096), writes.resize(shared_bytes / 16);
+    std::swap_ranges(shared.begin(), shared.end(), dynamic_shared);
+    std::swap_ranges(writes.begin(), writes.end(), emulator::writes);
+    fibres.swap(emulator::fibres), shared_barriers.swap(emulator::shared_barriers);
+    std::swap(block_barrier, emulator::block_barrier);
+    std::swap(warp_barriers, emulator::warp_barriers), std::swap(named_barriers, emulator::named_barriers);
+  }
+};
+
+static Parked parked[kMostRanks];
+
+inline const unsigned char* shared_memory_of(int other) {
+  require(other == rank || parked[other].alive, "a block of the cluster was read before it began, or after it ended");
+  return other == rank ? dynamic_shared : parked[other].shared.data();
+}
+
+// Along one `axis` of blockIdx, from its present value on.
+inline void run_cluster(unsigned& axis, int ranks, unsigned shared_bytes, std::minstd_rand& random) {
+  const unsigned first = axis;
+  std::vector<int> left(ranks);
+  std::iota(left.begin(), left.end(), 0);
+  for (int phase = 0; !left.empty() && !problem; ++phase) {
+    std::shuffle(left.begin(), left.end(), random);
+    for (const int next : left) {
+      axis = first + (rank = next);
+      cluster_barrier = {-1, 0, phase};  // only this loop releases it
+      if (ranks > 1) parked[rank].swap(shared_bytes);
+      if (phase == 0) start_block(shared_bytes);
+      if (!problem) run_block(random);
+      parked[rank].alive = block_barrier.expected > 0 && !problem;
+      const unsigned char* guard = dynamic_shared + shared_bytes;
+      if (std::count(guard, guard + 4096, 0xa5) != 4096) problem = "a write went past the end of shared memory";
+      if (ranks > 1) parked[rank].swap(shared_bytes);
+    }
+    std::erase_if(left, [](int one) { return !parked[one].alive; });
+  }
+  axis = first;
 }
 
 // Returns what went wrong, or null.
@@ -169,7 +232,6 @@ const char* launch(void (*entry)(A...), const unsigned* geometry, void** argumen
   static std::minstd_rand random;
   gridDim = {geometry[0], geometry[1], geometry[2]};
   blockDim = {geometry[3], geometry[4], geometry[5]};
-  unsigned char* guard = dynamic_shared + geometry[6];
   problem = nullptr;
   kernel = [&] {
     [&]<size_t... I>(std::index_sequence<I...>) {
@@ -177,13 +239,10 @@ const char* launch(void (*entry)(A...), const unsigned* geometry, void** argumen
     }(std::index_sequence_for<A...>());
   };
   for (blockIdx.z = 0; blockIdx.z < gridDim.z; ++blockIdx.z) {
-    for (blockIdx.y = 0; blockIdx.y < gridDim.y; ++blockIdx.y) {
-      for (blockIdx.x = 0; blockIdx.x < gridDim.x; ++blockIdx.x) {
-        std::memset(dynamic_shared, 0xa5, geometry[6] + 4096);
-        std::fill_n(writes, geometry[6] / 16, Write());
-        run_block(random);
+    for (blockIdx.y = 0; blockIdx.y < gridDim.y; blockIdx.y += geometry[8]) {
+      for (blockIdx.x = 0; blockIdx.x < gridDim.x; blockIdx.x += geometry[7]) {
+        run_cluster(geometry[7] > 1 ? blockIdx.x : blockIdx.y, geometry[7] * geometry[8], geometry[6], random);
         if (problem) return problem;
-        if (std::count(guard, guard + 4096, 0xa5) != 4096) return "a write went past the end of shared memory";
       }
     }
   }

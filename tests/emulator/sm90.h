@@ -2,14 +2,10 @@
 #pragma once
 #define RTKERNELS_SM90_PTX_CUH
 
-#include <map>
-
 namespace emulator {
 
 // The 128-byte swizzle is a function of the address alone.
 inline unsigned swizzled(unsigned address) { return address ^ (address >> 7 & 7) << 4; }
-
-static std::map<const void*, Barrier> shared_barriers;
 
 }  // namespace emulator
 
@@ -20,6 +16,15 @@ void grow_registers() {}
 
 template <int>
 void shrink_registers() {}
+
+inline void sync_cluster() { emulator::wait(emulator::cluster_barrier); }
+inline void leave_cluster() { sync_cluster(); }
+
+inline float4 load_from_block(int rank, unsigned address) {
+  float4 four;
+  std::memcpy(&four, emulator::shared_memory_of(rank) + address, 16);
+  return four;
+}
 
 inline void fence_async_proxy() { emulator::self().fenced = ++emulator::now; }
 
@@ -53,7 +58,7 @@ struct TensorMap {
   const char* data;
   long long shape[4], stride[4], box[4], unused[3];
 
-  void prefetch() const {}
+  void prefetch(auto...) const {}
 
   void load(unsigned to, int x, int y, int z, int w, Barrier& barrier, unsigned long long) const {
     emulator::require(data && to % 128 == 0 && x % 8 == 0, "a tensor copy is misaligned, or has no map");

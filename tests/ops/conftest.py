@@ -1,14 +1,30 @@
 import pytest
 
 from rtkernels.dispatch.run import plan_for
+from rtkernels.ops.attention import base
+from rtkernels.ops.attention.schedule import Grid
 from rtkernels.runtime.device import get_device
 
 
-@pytest.fixture(params=["portable", "hopper"])
-def backend(request, cuda):
-    if request.param == "hopper" and get_device().arch != "sm_90a":
+@pytest.fixture(params=["portable", "hopper", "short"])
+def backend(request, cuda, monkeypatch):
+    """Each of Hopper's two kernels gets every case that it can take, however long the block table is."""
+    if request.param != "portable" and get_device().arch != "sm_90a":
         pytest.skip("needs a Hopper GPU")
-    return request.param
+
+    def for_short(requests, nodes, heads, *_):
+        units = heads.row_tiles(nodes) * heads.kv
+        return Grid(1, units, (8, 3, 6)[requests % 3]) if request.param == "short" else None
+
+    if request.param == "short":
+        use_hopper, reason = base._use_hopper, "the short kernel doesn't take this case"
+        monkeypatch.setattr(
+            base, "_use_hopper", lambda one, *a: use_hopper(one, *a) if one.short else pytest.skip(reason)
+        )
+    monkeypatch.setattr(Grid, "for_short", for_short)
+    plan_for.cache_clear()
+    yield request.param.replace("short", "hopper")
+    plan_for.cache_clear()
 
 
 @pytest.fixture

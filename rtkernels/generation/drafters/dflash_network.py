@@ -11,6 +11,7 @@ from transformers.models.qwen3.modeling_qwen3 import Qwen3RotaryEmbedding
 import rtkernels.torch as rkt
 from rtkernels.generation.drafters.dflash_checkpoint import DFlashConfig
 from rtkernels.generation.models.look_alike import ACTIVATIONS
+from rtkernels.generation.models.products import product
 from rtkernels.ops.tree.build_tree_from_pairs import MAX_WIDTH
 
 
@@ -85,22 +86,21 @@ class _Layer:
         )
 
     def store_context(self, context: Tensor, cos_sin: Tensor, places: Places) -> None:
-        k, v = linear(context, *self.kv).unflatten(-1, (2, -1, self.sizes.head_dim)).unbind(2)
+        k, v = product(context, *self.kv).unflatten(-1, (2, -1, self.sizes.head_dim)).unbind(2)
         self._rotate_and_store(k[:, :, :1], k, v, cos_sin, places)  # the context has no queries, so a key stands in
 
     def attend(self, x: Tensor, cos_sin: Tensor, places: Places, block_table: Tensor, lengths: Tensor) -> Tensor:
         before, after = self.attention_conv.taps(x) if self.attention_conv else (None, None)
-        heads = linear(_convolve(x, before), *self.qkv).unflatten(-1, (-1, self.sizes.head_dim))
+        heads = product(_convolve(x, before), *self.qkv).unflatten(-1, (-1, self.sizes.head_dim))
         q, k, v = heads.split([self.sizes.num_attention_heads, *[self.sizes.num_key_value_heads] * 2], 2)
         q = self._rotate_and_store(q, k, v, cos_sin, places)
         attended = rkt.block_attention(q, self.keys, self.values, block_table, lengths, **self.attention)
-        return _convolve(linear(attended.flatten(2), *self.o), after)
+        return _convolve(product(attended.flatten(2), *self.o), after)
 
     def mlp(self, x: Tensor) -> Tensor:
         before, after = self.mlp_conv.taps(x) if self.mlp_conv else (None, None)
-        gate_up = linear(_convolve(x, before), self.gate_up)
-        gated = rkt.gated_activation(gate_up, activation=ACTIVATIONS[self.sizes.hidden_act])
-        return _convolve(linear(gated, self.down), after)
+        gated = product(_convolve(x, before), self.gate_up, activation=ACTIVATIONS[self.sizes.hidden_act])
+        return _convolve(product(gated, self.down), after)
 
     def _rotate_and_store(self, q: Tensor, k: Tensor, v: Tensor, cos_sin: Tensor, places: Places) -> Tensor:
         norms = {"q_weight": self.q_norm, "k_weight": self.k_norm, "eps": self.sizes.rms_norm_eps}
@@ -151,7 +151,7 @@ class Network:
 
     def store_context(self, target_states: Tensor, places: Places) -> None:
         """Every layer makes its keys and values from the same mix of the target's layers."""
-        context = self._norm(linear(target_states.to(self.fc.dtype), self.fc), self.context_norm)
+        context = self._norm(product(target_states.to(self.fc.dtype), self.fc), self.context_norm)
         for layer in self.layers:
             layer.store_context(context, self.cos_sin, places)
 

@@ -1,16 +1,17 @@
-"""The fast path: a Llama-like layer as four matrix products and five of our kernels."""
+"""The fast path: a Llama-like layer as four matrix products, two norms, RoPE with the store, and attention."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import linear
 
 import rtkernels.torch as rkt
 from rtkernels.generation.cache import Pass
 from rtkernels.generation.models.anatomy import Anatomy
 from rtkernels.generation.models.look_alike import ACTIVATIONS
+from rtkernels.generation.models.products import product
 
 
 class _Merged(NamedTuple):
@@ -23,7 +24,8 @@ class FusedTarget:
 
     def __init__(self, model: Any, anatomy: Anatomy, interleaved: bool) -> None:
         """`interleaved` says that RoPE turns dimensions 2i and 2i + 1 together, not i and i + R / 2."""
-        self.decoder, self.anatomy, self.head, self.interleaved = model.model, anatomy, model.lm_head, interleaved
+        self.decoder, self.anatomy, self.interleaved = model.model, anatomy, interleaved
+        self.head: Callable[[Tensor], Tensor] = functools.partial(_apply, model.lm_head)
         self.activation = ACTIVATIONS[model.config.hidden_act]
         self.layers = list(self.decoder.layers)
         self.qkv = [_merge([one.self_attn.q_proj, one.self_attn.k_proj, one.self_attn.v_proj]) for one in self.layers]
@@ -42,10 +44,10 @@ class FusedTarget:
         x = _norm(self.layers[0].input_layernorm, residual)
         following = [*(layer.input_layernorm for layer in self.layers[1:]), self.decoder.norm]
         for index, (layer, next_norm) in enumerate(zip(self.layers, following, strict=True)):
-            q = self._store_keys(index, linear(x, *self.qkv[index]), attention)
-            x = layer.self_attn.o_proj(attention.attend(index, q).flatten(2))
+            q = self._store_keys(index, product(x, *self.qkv[index]), attention)
+            x = _apply(layer.self_attn.o_proj, attention.attend(index, q).flatten(2))
             x = _norm(layer.post_attention_layernorm, x, residual)
-            x = layer.mlp.down_proj(rkt.gated_activation(linear(x, *self.gate_up[index]), activation=self.activation))
+            x = _apply(layer.mlp.down_proj, product(x, *self.gate_up[index], self.activation))
             x = _norm(next_norm, x, residual)
             if index in attention.layer_outputs:  # as transformers gives them: the last one after the final norm
                 attention.layer_outputs[index] = x if layer is self.layers[-1] else residual.clone()
@@ -67,6 +69,10 @@ class FusedTarget:
             }
         where = (self.cos_sin, attention.positions, attention.slots, cache.keys[index], cache.values[index])
         return rkt.rope_store_kv(q, k, v, *where, interleaved=self.interleaved, **norms)
+
+
+def _apply(linear: Any, x: Tensor) -> Tensor:
+    return product(x, linear.weight, linear.bias)
 
 
 def _norm(module: Any, x: Tensor, residual: Tensor | None = None) -> Tensor:

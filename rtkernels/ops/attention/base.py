@@ -118,7 +118,9 @@ class Attention(Operation):
     kernels: Mapping[tuple[str, str, int], Kernels]
 
     def __init__(self) -> None:
-        self.variants = [one for each in self.kernels.values() for one in (each.portable, each.hopper, each.merge)]
+        self.variants = [
+            one for each in self.kernels.values() for one in (each.portable, each.hopper, each.merge, each.short) if one
+        ]
         self.has_tree = "tree.mask" in self.inputs
         super().__init__()
 
@@ -142,7 +144,7 @@ class Attention(Operation):
         width, q, (keys, *values) = self.check_widths(call), call.q, self._caches(call)
         nodes = q.shape[-3]
         paging.check_page_size(f"{keys.name}'s page size", keys.shape[1])
-        for operand in values if keys.layout.dtype.name == FP8 else (q, *values):
+        for operand in values if keys.layout.dtype_name == FP8 else (q, *values):
             operand.expect_dtype_of(keys)
         paging.check_table_shape(call, call.block_table)
         call.expect_per_request(call.prefix_lens)
@@ -152,7 +154,7 @@ class Attention(Operation):
         return [(*q.shape[:-1], width), q.shape[:-1]][: 1 + options.return_lse]
 
     def output_dtype(self, call: Call, name: str, options: Any) -> str | None:
-        return call.q.layout.dtype.name if name == "o" else None
+        return call.q.layout.dtype_name if name == "o" else None
 
     def steps(self, call: Call, options: Options, device: Device) -> Sequence[Step]:
         q, caches = call.q, self._caches(call)
@@ -161,27 +163,24 @@ class Attention(Operation):
                 "q is float32, which only the CPU takes. On a GPU it should be bfloat16 or float16, and the cache of "
                 f"that type or {FP8}"
             )
-        kernels = self.kernels[q.layout.dtype.name, caches[0].layout.dtype.name, q.shape[-1]]
+        kernels = self.kernels[q.layout.dtype_name, caches[0].layout.dtype_name, q.shape[-1]]
         nodes, heads, (pages, page_size) = q.shape[-3], _heads(q.shape, caches[0].shape), caches[0].shape[:2]
-        grid = Grid.choose(call.batch, nodes, heads, device)
+        capacity, on_hopper = (
+            call.block_table.shape[-1] * page_size,
+            _use_hopper(kernels, caches, options.backend, device),
+        )
+        reach = min(capacity, (options.window or capacity) + nodes)
+        short = Grid.for_short(call.batch, nodes, heads, reach, device) if on_hopper and kernels.short else None
+        grid = short or Grid.choose(call.batch, nodes, heads, device)
         if self.has_tree:
             sizes, mask = call.sizes, tree_mask(call.mask, nodes, options.window)
         else:
             sizes, mask = None, block_mask(nodes, options.window, options.causal)
-        batch = grid.batch(call, sizes, mask, nodes, heads, call.block_table.shape[-1] * page_size)
+        batch = grid.batch(call, sizes, mask, nodes, heads, capacity)
 
-        # A block leaves at most two partial results, and a smaller call never needs more room for them.
-        partials = (2 * device.sm_count, min(nodes * heads.group, heads.tiling.rows))
-        outputs = _OUTPUTS(
-            o=call.outputs["o"],
-            lse=call.outputs.get("lse"),
-            record=_RECORD(
-                points=call.scratch((MAX_SPLITS + 1, 2), "int32"), row_tiles=call.scratch((device.sm_count, 4), "int32")
-            ),
-            fractions=call.scratch((*partials, kernels.value_width), "float16"),
-            partial_rows=call.scratch((*partials, 4), "float32"),
-            columns=call.outputs["o"].shape[-1],
-        )
+        o, partial_rows = call.outputs["o"], min(nodes * heads.group, heads.tiling.rows)
+        scratch = _scratch(call, partial_rows, kernels.value_width, device)
+        outputs = _OUTPUTS(o=o, lse=call.outputs.get("lse"), columns=o.shape[-1], **scratch)
         problem = _PROBLEM(
             batch=batch,
             out=outputs,
@@ -197,7 +196,10 @@ class Attention(Operation):
             page_shift=page_size.bit_length() - 1,
         )
 
-        if _use_hopper(kernels, caches, options.backend, device):
+        if short and kernels.short:
+            blocks = (1, short.splits, call.batch * short.units_per_request)
+            return [Step(kernels.short, blocks, (problem,), (1, short.splits) if short.splits > 1 else None)]
+        if on_hopper:
             config = kernels.hopper_config
             maps = [self.page_map(one, config) if 0 < config.least_tma_page <= page_size else None for one in caches]
             steps = [Step(kernels.hopper, (grid.unit_blocks, grid.splits), (problem, *maps))]
@@ -267,6 +269,19 @@ def byte_strides(cache: Operand) -> list[int]:
     """Of its outer axes, for a tensor map. An axis of length 1 may have any stride, but a map's must be aligned."""
     pairs = zip(cache.shape[:-1], cache.layout.strides, strict=False)
     return [cache.layout.dtype.itemsize * stride if length > 1 else 128 for length, stride in pairs]
+
+
+def _scratch(call: Call, rows: int, width: int, device: Device) -> dict[str, Any]:
+    """A block leaves at most two partial results, and a smaller call never needs more room for them.
+
+    The short kernel uses none, but a Workspace that has served one context must serve any.
+    """
+    points, row_tiles = call.scratch((MAX_SPLITS + 1, 2), "int32"), call.scratch((device.sm_count, 4), "int32")
+    return {
+        "record": _RECORD(points=points, row_tiles=row_tiles),
+        "fractions": call.scratch((2 * device.sm_count, rows, width), "float16"),
+        "partial_rows": call.scratch((2 * device.sm_count, rows, 4), "float32"),
+    }
 
 
 def _heads(q_shape: Shape, cache_shape: Shape) -> Heads:

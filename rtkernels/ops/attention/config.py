@@ -11,6 +11,8 @@ MLA_KEY_WIDTH, MLA_VALUE_WIDTH = 576, 512
 KERNEL_WIDTHS = {64: 64, 96: 128, 128: 128, 256: 256}
 """By head size. Heads of 96 run as heads of 128 that end in zeros."""
 
+SHORT_TILE_TOKENS = 64
+
 _KIB = 1024
 
 
@@ -69,6 +71,8 @@ class Kernels(NamedTuple):
     value_width: int
     merge_blocks: int
     """For each split point."""
+    short: Variant | None = None
+    """Hopper's kernel for short block tables, if there is one."""
 
 
 def _grouped(dtype: str, cache_dtype: str, width: int) -> Kernels:
@@ -82,7 +86,10 @@ def _grouped(dtype: str, cache_dtype: str, width: int) -> Kernels:
     tokens = 32 if wide else 64 if (width, cache_dtype) == (128, FP8) else 128
     portable = config(tile_tokens=tokens, stages=GROUPED.rows // tokens + 2, threads=256, more_bytes=0)
     hopper = config(tile_tokens=64 if wide else 128, stages=4 if wide else 6, threads=384, more_bytes=notes_and_queries)
-    return _kernels("gqa", portable, hopper, least_tma_page=16, value_width=width)
+    kernels = _kernels("gqa", portable, hopper, least_tma_page=16, value_width=width)
+    values_queries_and_partials = (4 * SHORT_TILE_TOKENS + 2 * GROUPED.rows) * width * 2 + 64 * GROUPED.rows
+    short = config(tile_tokens=SHORT_TILE_TOKENS, stages=4, threads=256, more_bytes=values_queries_and_partials)
+    return kernels if wide or cache_dtype == FP8 else kernels._replace(short=short.variant("sm90_short_gqa"))
 
 
 def _latent(dtype: str, cache_dtype: str) -> Kernels:

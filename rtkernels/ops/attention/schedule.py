@@ -1,11 +1,12 @@
 """The host's half of the split-KV schedule: the grid. cuda_src/attention/schedule.cuh is the device's half."""
 
+import functools
 import math
 from typing import Any, NamedTuple
 
 from rtkernels.dispatch.operation import Call, Operand, integer
 from rtkernels.dispatch.structs import ARRAY, INDICES, Filled, Struct
-from rtkernels.ops.attention.config import GROUPED, LATENT, Tiling
+from rtkernels.ops.attention.config import GROUPED, LATENT, SHORT_TILE_TOKENS, Tiling
 from rtkernels.runtime.device import Device
 
 MAX_LATENT_HEADS, MAX_GROUPED_HEADS = 128, 1024
@@ -14,6 +15,8 @@ MAX_SPLITS = 255
 """A plan has room for this many, so that its shape is the same on every GPU."""
 
 _BUSY_ENOUGH = 0.95
+_MOST_SHORT_TILES = {8: 11, 6: 11, 4: 11, 3: 11, 2: 16, 1: 16}
+"""For one block, by the blocks in a cluster. Past this, the planned kernel's faster loop repays its fixed cost."""
 
 _MASK = Struct("attention/mask.cuh", f"Mask<{GROUPED}>", tree=ARRAY, words="int32", window="int32", lookahead="int32")
 _DIVISOR = Struct("attention/schedule.cuh", "Divisor", value="int32", multiplier="uint32", shift="uint32")
@@ -81,6 +84,15 @@ class Grid(NamedTuple):
         fewer = range(grid.splits, math.ceil(_BUSY_ENOUGH * grid.units_per_request * sms / tiles) - 1, -1)
         return grid._replace(splits=next((n for n in fewer if n % units == 0 or units % n == 0), grid.splits))
 
+    @classmethod
+    def for_short(cls, requests: int, nodes: int, heads: Heads, tokens: int, device: Device) -> "Grid | None":
+        """For the kernel that splits each row tile evenly among a cluster, if no block can get many of the `tokens`."""
+        units, tiles = heads.row_tiles(nodes) * (heads.kv or 1), -(-tokens // SHORT_TILE_TOKENS)
+        for ranks, most_tiles in _MOST_SHORT_TILES.items():
+            if requests * units * ranks <= device.sms_for_clusters(ranks) and ranks < 2 * tiles:
+                return cls(1, units, ranks) if tiles <= ranks * most_tiles else None
+        return None
+
     def batch(self, call: Call, sizes: Operand | None, mask: Filled, nodes: int, heads: Heads, capacity: int) -> Filled:
         return BATCH(
             prefix_lens=call.prefix_lens,
@@ -98,6 +110,7 @@ class Grid(NamedTuple):
         )
 
 
+@functools.lru_cache(maxsize=1024)
 def _divisor(value: int) -> Filled:
     shift = (value - 1).bit_length()
     return _DIVISOR(value=value, multiplier=-(-(1 << 31 + shift) // value), shift=shift)

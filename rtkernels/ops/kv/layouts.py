@@ -1,13 +1,12 @@
 """The layouts of a paged cache, and operands reshaped to the few forms that its kernels take."""
 
-import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from rtkernels.dispatch.convert import as_array
-from rtkernels.dispatch.operation import Array, ArraySpec, Call, Operand, Shape
+from rtkernels.dispatch.operation import Array, ArraySpec, Call, Operand, Shape, changed
 from rtkernels.dispatch.structs import INDICES, Filled, Struct
 from rtkernels.ops.kv.paging import check_page_size
 from rtkernels.reference.kv import FP8_KEY_BYTES, KEY_WIDTH, page_size_of
@@ -44,7 +43,7 @@ def gpu_dtype(operand: Operand) -> str:
             f"{operand.name} is float32, which only the CPU takes; convert it to bfloat16 or float16, or pass host "
             "arrays with device='cpu'"
         )
-    return operand.layout.dtype.name
+    return operand.layout.dtype_name
 
 
 def like_cache(name: str, rows: Any, cache_name: str, cache: Array) -> Any:
@@ -72,8 +71,8 @@ def merge_axes(shape: Shape, strides: Sequence[Shape]) -> list[tuple[int, Shape]
     """The fewest axes that walk several arrays of one shape in the same order: each one's length, and its strides."""
     axes: list[tuple[int, Shape]] = []
     for axis, length in enumerate(shape):
-        steps = tuple(array[axis] for array in strides)
-        if axes and axes[-1][1] == tuple(length * step for step in steps):
+        steps = tuple([array[axis] for array in strides])
+        if axes and axes[-1][1] == tuple([length * step for step in steps]):
             axes[-1] = axes[-1][0] * length, steps
         elif length != 1:
             axes.append((length, steps))
@@ -82,9 +81,9 @@ def merge_axes(shape: Shape, strides: Sequence[Shape]) -> list[tuple[int, Shape]
 
 def view(operand: Operand, shape: Shape, strides: Shape, dtype: str | None = None) -> Operand:
     """The same address under another layout, for a step's arguments."""
-    layout = layout_of(shape, strides, np.dtype(dtype or operand.layout.dtype), operand.layout.ordinal)
+    layout = layout_of(shape, strides, np.dtype(dtype) if dtype else operand.layout.dtype, operand.layout.ordinal)
     spec = operand.spec if dtype is None else ArraySpec((dtype,), batched=False)
-    return dataclasses.replace(operand, layout=layout, spec=spec)
+    return operand.seen_as(layout, spec)
 
 
 def block_table_argument(call: Call, page_bits: int) -> Filled:
@@ -93,4 +92,4 @@ def block_table_argument(call: Call, page_bits: int) -> Filled:
 
 def aligned(operand: Operand, alignment: int) -> Operand:
     """For a step that needs more alignment than the operand's ArraySpec asks of every call."""
-    return dataclasses.replace(operand, spec=dataclasses.replace(operand.spec, alignment=alignment))
+    return operand.seen_as(spec=changed(operand.spec, alignment=alignment))

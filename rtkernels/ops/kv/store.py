@@ -118,7 +118,7 @@ def store_argument(call: Call, cache: Operand, options: Options) -> tuple[Filled
         tokens=inner,
         page_bits=page_size.bit_length() - 1,
         eps=options.eps,
-        weight_type=list(C_TYPES).index(weight.layout.dtype.name),
+        weight_type=list(C_TYPES).index(weight.layout.dtype_name),
         interleaved=options.interleaved,
     )
     return store, outer, inner
@@ -165,7 +165,7 @@ def check_scale(name: str, scale: Any) -> float:
 
 
 def check_scaled(name: str, scale: float, cache: Operand) -> None:
-    if cache.layout.dtype.name != FP8 and scale != 1:
+    if cache.layout.dtype_name != FP8 and scale != 1:
         raise ValueError(
             f"{name} is {scale}, but only an fp8 cache is scaled, and {cache.name} is {cache.layout.dtype}"
         )

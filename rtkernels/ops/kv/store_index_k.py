@@ -32,7 +32,7 @@ class StoreIndexK(Store):
         if not call.x.layout.size:
             return []
         stored = gpu_dtype(call.cache)
-        variant = _BY_TYPES[call.x.layout.dtype.name, stored]
+        variant = _BY_TYPES[call.x.layout.dtype_name, stored]
         cache = fp8_values(call.cache) if stored == "uint8" else aligned(call.cache, 16)
         argument, outer, inner = store_argument(call, cache, options)
         rounds = 2 if outer * inner >= _BUSY_TOKENS * device.sm_count else 1

@@ -121,7 +121,7 @@ def check_kv_shapes(call: Call, k_scale: float, v_scale: float) -> None:
     call.v.expect(k.shape, "like k")
     call.slots.expect(k.shape[:-2], "one for each token of k")
     call.v_cache.expect_dtype_of(cache)
-    if cache.layout.dtype.name != FP8:
+    if cache.layout.dtype_name != FP8:
         k.expect_dtype_of(cache)
     call.v.expect_dtype_of(k)
     check_scaled("k_scale", k_scale, cache)

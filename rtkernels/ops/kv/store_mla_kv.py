@@ -43,7 +43,7 @@ class StoreMlaKv(Store):
     def steps(self, call: Call, options: Options, device: Device) -> Sequence[Step]:
         if not call.x.layout.size:
             return []
-        variant = _BY_TYPES[call.x.layout.dtype.name, gpu_dtype(call.cache)]
+        variant = _BY_TYPES[call.x.layout.dtype_name, gpu_dtype(call.cache)]
         argument, outer, inner = store_argument(call, call.cache, options)
         return [
             Step(

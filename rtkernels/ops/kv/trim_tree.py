@@ -1,6 +1,5 @@
 """trim_tree: cut each tree to the nodes that have a page and a RoPE position."""
 
-import dataclasses
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -25,7 +24,7 @@ class Options(NamedTuple):
 
 class TrimTree(Operation):
     name = "trim_tree"
-    inputs = {f"tree.{name}": dataclasses.replace(TREE_FIELDS[name], written=True) for name in _FIELDS}
+    inputs = {f"tree.{name}": TREE_FIELDS[name]._replace(written=True) for name in _FIELDS}
     inputs |= {"block_table": INDEX, "prefix_lens": COUNT}
     outputs = {"cut": INT32}
     options = Options

@@ -1,6 +1,5 @@
 """add_rms_norm: add to the residual stream, and normalise it for the next sublayer."""
 
-import dataclasses
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -48,7 +47,7 @@ class Options(NamedTuple):
 
 class AddRmsNorm(Operation):
     name = "add_rms_norm"
-    inputs = {"x": VALUES, "weight": VALUES, "residual": dataclasses.replace(VALUES, written=True, optional=True)}
+    inputs = {"x": VALUES, "weight": VALUES, "residual": VALUES._replace(written=True, optional=True)}
     outputs = {"normed": VALUES}
     options = Options
     variants = tuple(_VARIANTS.values())
@@ -63,7 +62,7 @@ class AddRmsNorm(Operation):
         return [call.x.shape]
 
     def output_dtype(self, call: Call, name: str, options: Options) -> str:
-        return call.x.layout.dtype.name
+        return call.x.layout.dtype_name
 
     def steps(self, call: Call, options: Options, device: Device) -> Sequence[Step]:
         dtype, hidden = gpu_dtype(call.x), call.x.shape[-1]

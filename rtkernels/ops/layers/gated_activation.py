@@ -41,7 +41,7 @@ class GatedActivation(Operation):
         return [(*call.x.shape[:-1], check_width(call.x, "2 * I", 2 * PIECE, MAX_WIDTH) // 2)]
 
     def output_dtype(self, call: Call, name: str, options: Options) -> str:
-        return call.x.layout.dtype.name
+        return call.x.layout.dtype_name
 
     def steps(self, call: Call, options: Options, device: Device) -> Sequence[Step]:
         variant = _VARIANTS[gpu_dtype(call.x), options.activation]

@@ -109,13 +109,13 @@ class RopeStoreKv(Operation):
         return [q.shape]
 
     def output_dtype(self, call: Call, name: str, options: Options) -> str:
-        return call.q.layout.dtype.name
+        return call.q.layout.dtype_name
 
     def steps(self, call: Call, options: Options, device: Device) -> Sequence[Step]:
         (max_position, width), heads = call.cos_sin.shape, call.q.shape[-2]
         pages, page_size, kv_heads, size = call.k_cache.shape
         by_pieces = not options.interleaved and width // 2 % PIECE == 0
-        variant = _VARIANTS[gpu_dtype(call.q), call.k_cache.layout.dtype.name, by_pieces]
+        variant = _VARIANTS[gpu_dtype(call.q), call.k_cache.layout.dtype_name, by_pieces]
         if not call.q.layout.size:
             return []
         for weight in (call.q_weight, call.k_weight):

@@ -112,7 +112,7 @@ class PenalizeLogits(Operation):
             frequency=for_kernel(call.frequency_penalty, options.one_frequency),
         )
         grid = (-(-vocab // _SLICE), nodes, call.batch)
-        return [Step(_PENALIZE[call.logits.layout.dtype.name], grid, (call.logits, vocab, history, penalties))]
+        return [Step(_PENALIZE[call.logits.layout.dtype_name], grid, (call.logits, vocab, history, penalties))]
 
     def check_values(self, arrays: Sequence[Array], options: Options) -> None:
         *_, text, prefix_lens, prompt_lens, repetition, presence, frequency = arrays

@@ -1,12 +1,12 @@
 """What the operations on logits share: how their kernels see rows, and temperatures."""
 
-import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
 
-from rtkernels.dispatch.operation import Array, ArraySpec, Call, Operand, Serves, Shape, Step, Variant
+from rtkernels.dispatch.operation import Array, ArraySpec, Call, Operand, Serves, Shape, Step, Variant, changed
 from rtkernels.dispatch.structs import Filled, Struct
 from rtkernels.ops.logits.per_request import FLOATS, PER_REQUEST, Setting, for_kernel
 from rtkernels.runtime.layout import CONSTANT, layout_of
@@ -35,13 +35,17 @@ class Rows:
         self._shape = (call.batch, math.prod(middle), inner)
         self.count = math.prod(outer)
         self.tiles = -(-(self.vocab + PACK - 1) // TILE)  # they start at a 16-byte boundary, which may precede the row
-        self.dtype = call.logits.layout.dtype.name
+        self.dtype = call.logits.layout.dtype_name
         if self.count * self.tiles >= 1 << 31:
             raise ValueError(f"logits has {self.count:,} rows; it should have at most {(1 << 31) // self.tiles - 1:,}")
 
     @property
     def axes(self) -> Filled:
-        middle, inner, tiles = map(_divisor, (*self._shape[1:], self.tiles))
+        return self.axes_with(self.tiles)
+
+    def axes_with(self, parts: int) -> Filled:
+        """For a kernel that cuts a row into this many, rather than into tiles."""
+        middle, inner, tiles = map(_divisor, (*self._shape[1:], parts))
         return _AXES(middle=middle, inner=inner, tiles=tiles, rows=self.count, vocab=self.vocab)
 
     def view(self, operand: Operand) -> Operand:
@@ -54,7 +58,7 @@ class Rows:
         axes = list(zip(layout.shape, layout.strides, strict=True))
         *middle, inner = axes[self._request_axes : rank] or [(1, 0)]
         middle = [axis for axis in middle if axis[0] > 1] or [(1, 0)]
-        if any(stride != length * step for (_, stride), (length, step) in itertools.pairwise(middle)):
+        if middle[1:] and any(stride != length * step for (_, stride), (length, step) in itertools.pairwise(middle)):
             raise ValueError(
                 f"{operand.name} has strides {layout.strides} (in elements), but axes 1 to {rank - 2} should be evenly "
                 "spaced, as if they were one. Pass a contiguous copy, such as tensor.contiguous()"
@@ -62,9 +66,10 @@ class Rows:
         strides = (axes[0][1] * self._request_axes, middle[-1][1], inner[1])
         last = () if "int64" in operand.spec.dtypes else (layout.shape[rank:] or (1,))  # Indices have three axes
         layout = layout_of(self._shape + last, strides + (1,) * len(last), layout.dtype, layout.ordinal)
-        return dataclasses.replace(operand, layout=layout, spec=dataclasses.replace(operand.spec, batched=False))
+        return operand.seen_as(layout, changed(operand.spec, batched=False))
 
 
+@functools.lru_cache(maxsize=1024)
 def _divisor(length: int) -> Filled:
     shift = (length - 1).bit_length()
     return _DIVISOR(divisor=length, multiplier=(1 << 32 + shift) // length - (1 << 32) + 1, shift=shift)

@@ -26,6 +26,7 @@ from rtkernels.ops.logits.per_request import FLOATS, PER_REQUEST, Setting, for_k
 from rtkernels.ops.logits.rows import (
     LOGITS,
     TEMPERATURES,
+    TILE,
     Rows,
     a_warp_each,
     check_temperatures,
@@ -42,6 +43,7 @@ _ARGMAX = for_each_dtype(
     "sm90_argmax.cuh", f"sm90_argmax<{{T}}, {_CLUSTER}, {{threads}}, 5, {{shared_bytes}}>", 128, 264, only_arch="sm_90a"
 )
 _SAMPLE = for_each_dtype("sample_tokens.cuh", "sample_tiles<{T}, {threads}>", threads=128)
+_LONGEST_RUN, _WARPS_AN_SM = 4, 20
 _MERGE = Variant("logits/sample_tokens.cuh", "merge_tiles<128>", 128)
 _SURVEY = for_each_dtype("sample_filtered.cuh", "survey_tiles<{T}, {threads}>", threads=128)
 _DRAW = for_each_dtype("sample_filtered.cuh", "draw_filtered<{T}, {shared_bytes}>", threads=1024, shared_bytes=9216)
@@ -110,9 +112,11 @@ class SampleTokens(Operation):
         winners = call.scratch((2 * tiles,), "int32")
         unfiltered = call.top_k is None and options.one_top_p == _TOP_P.off and options.one_min_p == _MIN_P.off
         if number == 0 or unfiltered:
+            run = min(-(-tiles // (_WARPS_AN_SM * device.sm_count)), _LONGEST_RUN)
+            axes = rows.axes_with(runs := -(-rows.vocab // (run * TILE)))
             return [
-                a_warp_each(_SAMPLE[rows.dtype], tiles, (logits, rows.axes, temperature, noise, winners)),
-                a_warp_each(_MERGE, rows.count, (winners, rows.axes, tokens)),
+                a_warp_each(_SAMPLE[rows.dtype], rows.count * runs, (logits, axes, temperature, noise, winners, run)),
+                a_warp_each(_MERGE, rows.count, (winners, axes, tokens)),
             ]
         top_p, min_p = for_kernel(call.top_p, options.one_top_p), for_kernel(call.min_p, options.one_min_p)
         filters = _FILTERS(top_k=call.top_k, top_p=top_p, min_p=min_p)

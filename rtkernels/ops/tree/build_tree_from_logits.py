@@ -1,6 +1,5 @@
 """build_tree_from_logits: topk_log_probs into the workspace, then build_tree."""
 
-import dataclasses
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -61,8 +60,8 @@ class BuildTreeFromLogits(Operation):
         shape = (*call.logits.shape[:-1], top_k.k)
         log_probs, token_ids = call.scratch(shape, "float32"), call.scratch(shape, "int32")
         vars(call).update(
-            log_probs=dataclasses.replace(log_probs, spec=FLOAT32),
-            token_ids=dataclasses.replace(token_ids, spec=INDEX),
+            log_probs=log_probs.seen_as(spec=FLOAT32),
+            token_ids=token_ids.seen_as(spec=INDEX),
         )
         return [
             *topk_log_probs.top_k_steps(call, top_k, log_probs, token_ids),

@@ -1,7 +1,10 @@
 """This family's parts of the sanitizers' workload."""
 
 import itertools
+from unittest import mock
 
+from rtkernels.dispatch.run import plan_for
+from rtkernels.ops.attention.schedule import Grid
 from rtkernels.runtime.device import get_device
 from tests.ops.attention_cases import Case
 
@@ -24,6 +27,10 @@ def portable_attention_features():
 def hopper_attention_features():
     if get_device().arch == "sm_90a":
         _every_variant("hopper")
+        plan_for.cache_clear()
+        with mock.patch.object(Grid, "for_short", return_value=None):  # these tables are short
+            _every_variant("hopper")
+        plan_for.cache_clear()
 
 
 PARTS = (portable_attention_features, hopper_attention_features)

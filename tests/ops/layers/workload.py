@@ -5,6 +5,7 @@ import itertools
 import numpy as np
 
 import rtkernels as rk
+from rtkernels.runtime.device import get_device
 from tests.ops.layers.cases import HALVES, normal
 
 
@@ -26,4 +27,13 @@ def layers():
             rk.rope_store_kv(*heads, *where, *caches, q_weight=values(96)).numpy()
 
 
-PARTS = (layers,)
+def linear():
+    for dtype, tokens in itertools.product(HALVES if get_device().arch == "sm_90a" else (), (3, 33, 65, 129)):
+        for features, depth, activation in ((24, 1736, None), (2 * 72 * get_device().sm_count, 8, "silu")):
+            x, weight, bias = (
+                rk.empty(shape, dtype).fill(1) for shape in ((tokens, depth), (features, depth), features)
+            )
+            rk.linear(x, weight, bias, activation=activation, constant_weight=tokens == 33).numpy()
+
+
+PARTS = (layers, linear)

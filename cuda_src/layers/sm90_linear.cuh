@@ -1,0 +1,209 @@
+// linear: x W^T for few tokens, where all the time goes in reading W.
+//
+//   in      `weights` describes W as [half][feature][k], where a gated product has two halves, gate and up, and `x`
+//           describes [token][k]. A box of either is kDepth deep. bias [halves * features], or null
+//   out     [tokens, features]: the product plus the bias, rounded; or activation(gate), rounded, times up
+//   launch  (splits, tiles) blocks in clusters of `splits`, from 1 to 3. A block has kConsumers warpgroups, and one
+//   more warp order   a block sums its share of k in order, and the shares are added in order, so the bits never depend
+//   on timing PDL     reads W before its wait if that is `constant`, and else only has L2 fetch it
+//
+// The weights are the tensor cores' 64-row operand, and the tokens their columns. A cluster takes one tile of W's rows,
+// and each of its blocks a share of k, which a producer warp streams through a ring of slots. The ring takes nearly all
+// of an SM's shared memory, and is filled before the PDL wait, so DRAM works while the small kernel before this one
+// does.
+#pragma once
+
+#include <rtkernels/pdl.cuh>
+
+#include "../common/sm90.cuh"
+#include "activations.cuh"
+#include "piece.cuh"
+
+namespace rtkernels::layers {
+
+constexpr int kDepth = 64, kNotGated = -1;
+constexpr int kLeadSteps = 4;  // about as long as the next kernel takes to start
+
+template <class T>
+struct Linear {
+  Array<T> out;
+  Array<const T> bias;
+  int tokens, features, tile_features;
+  int steps;       // of kDepth, along all of k
+  int slot_bytes;  // of both boxes
+  int activation;
+  int constant;
+};
+
+template <class T, int kTokens, int kConsumers, int kSlots>
+struct LinearBlock {
+  static constexpr int kRows = 64 * kConsumers, kThreads = kConsumers * kWarpgroup + kWarp;
+  static constexpr int kColumns = kTokens < 128 ? kTokens : 128;  // of one wgmma
+
+  struct alignas(1024) Slot {
+    T weights[kRows][kDepth], x[kTokens][kDepth];
+  };
+
+  union {
+    Slot slots[kSlots];
+    float sums[kTokens][kRows + 4];  // with that pitch, a warp's stores meet no bank twice
+  };
+  Barrier full[kSlots], free[kSlots];
+
+  // By one thread, for the steps [first, end).
+  __device__ void produce(const Linear<T>& args, const TensorMap& weights, const TensorMap& x, int first, int end) {
+    const int feature = blockIdx.y * args.tile_features, filled = min(first + kSlots, end);
+    const auto load_weights = [&](int step, u32 slot) {
+      full[slot].arrive_and_expect(args.slot_bytes);
+      weights.load(shared_address(slots[slot].weights), step * kDepth, feature, 0, 0, full[slot], l2_policy(true));
+    };
+    const auto load_x = [&](int step, u32 slot) {
+      x.load(shared_address(slots[slot].x), step * kDepth, 0, 0, 0, full[slot], l2_policy(false));
+    };
+
+    // 1. While the kernel before this one ends, fetch as much of W as the ring holds.
+    x.prefetch();
+    if (!args.constant) {
+#pragma unroll 1
+      for (int step = first; step < filled; ++step) weights.prefetch(step * kDepth, feature, 0, 0);
+      pdl_wait();
+    }
+#pragma unroll 1
+    for (int step = first; step < filled; ++step) load_weights(step, step - first);  // lint: allow
+    pdl_wait();
+#pragma unroll 1
+    for (int step = first; step < filled; ++step) load_x(step, step - first);
+
+    // 2. Refill each slot as it is freed. The next kernel should start to use DRAM just as this one stops.
+    RingPosition<kSlots> ring;
+#pragma unroll 1
+    for (int step = filled; step < end; ++step, ring.advance()) {
+      if (end - step <= kLeadSteps) pdl_trigger();
+      free[ring.slot].wait(ring.lap);
+      load_weights(step, ring.slot), load_x(step, ring.slot);
+    }
+    pdl_trigger();
+  }
+
+  // By a warpgroup, for its 64 rows.
+  __device__ void consume(int consumer, int steps) {
+    float sum[kTokens / 2] = {};
+    RingPosition<kSlots> ring;
+#pragma unroll 1
+    for (int step = 0; step < steps; ++step, ring.advance()) {
+      const Operand weights(shared_address(slots[ring.slot].weights[64 * consumer]), 16, 1024, true);
+      const Operand x(shared_address(slots[ring.slot].x), 16, 1024, true);
+      full[ring.slot].wait(ring.lap);
+      wgmma_begin(sum);
+#pragma unroll
+      for (int k = 0; k < kDepth; k += 16) {
+#pragma unroll
+        for (int token = 0; token < kTokens; token += kColumns)
+          wgmma<T, kColumns, false>(sum + token / 2, weights.at(2 * k), x.at(2 * (token * kDepth + k)));
+      }
+      wgmma_commit();
+      wgmma_wait(sum);
+      free[ring.slot].arrive();
+    }
+
+    // The sums take the ring's place, turned so that a token's features lie side by side.
+    sync_some<kConsumers * kWarpgroup>(1);
+#pragma unroll
+    for (int i = 0; i < kTokens / 2; ++i)
+      sums[i / 4 * 8 + lane_id() % 4 * 2 + i % 2][16 * warp_id() + i / 2 % 2 * 8 + lane_id() / 4] = sum[i];
+  }
+
+  // By all threads of the cluster. A thread keeps to one quad of features, and takes kBatch tokens at a time.
+  template <int kSplits, int kHalves>
+  __device__ void finish(const Linear<T>& args) const {
+    constexpr int kBatch = 4 / kHalves;
+    const u32 quads = args.tile_features / 4, teams = kThreads / quads, team = threadIdx.x / quads;
+    const int row = threadIdx.x % quads * 4, feature = blockIdx.y * args.tile_features + row, stride = teams * kSplits;
+    if (team >= teams || feature >= args.features) return;
+    Quad bias[kHalves] = {};
+#pragma unroll
+    for (int half = 0; args.bias.data && half < kHalves; ++half)
+      bias[half] = Quad::load(args.bias.data + half * args.features + feature, 0);
+
+#pragma unroll 1
+    for (int first = blockIdx.x * teams + team; first < args.tokens; first += kBatch * stride) {
+      float4 shares[kBatch][kHalves][kSplits] = {};
+#pragma unroll
+      for (int i = 0; i < kBatch * kHalves * kSplits; ++i) {
+        const int token = first + i / (kHalves * kSplits) * stride, half = i / kSplits % kHalves, rank = i % kSplits;
+        if (token >= args.tokens) continue;
+        const auto& share = reinterpret_cast<const float4&>(sums[token][half * args.tile_features + row]);
+        shares[i / (kHalves * kSplits)][half][rank] =
+            kSplits == 1 ? share : load_from_block(rank, shared_address(&share));
+      }
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        if (first + i * stride >= args.tokens) break;
+        Quad result = total(bias[0], shares[i][0]);
+        if constexpr (kHalves == 2) result = gated(result, total(bias[1], shares[i][1]), args.activation);
+        result.store(args.out.at(first + i * stride) + feature, 0);
+      }
+    }
+  }
+
+  template <int kHalves>
+  __device__ void finish(const Linear<T>& args) const {
+    gridDim.x == 1 ? finish<1, kHalves>(args) : gridDim.x == 2 ? finish<2, kHalves>(args) : finish<3, kHalves>(args);
+  }
+
+ private:
+  using Quad = Packed<T, 4>;
+
+  template <int kSplits>
+  __device__ static Quad total(Quad bias, const float4 (&shares)[kSplits]) {
+    float sum[4];
+    bias.unpack(sum);
+#pragma unroll
+    for (const float4 share : shares) sum[0] += share.x, sum[1] += share.y, sum[2] += share.z, sum[3] += share.w;
+    return Quad::round(sum);
+  }
+
+  template <int kActivation>
+  __device__ static Quad activated(Quad gate) {
+    float values[4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) values[i] = activate<kActivation>(gate[i]);
+    return Quad::round(values);
+  }
+
+  __device__ static Quad gated(Quad gate, Quad up, int activation) {
+    gate = activation == kSilu   ? activated<kSilu>(gate)
+           : activation == kGelu ? activated<kGelu>(gate)
+                                 : activated<kGeluTanh>(gate);
+    return {multiply_pairs<T>(gate.words[0], up.words[0]), multiply_pairs<T>(gate.words[1], up.words[1])};
+  }
+};
+
+template <class T, int kTokens, int kConsumers, int kSlots, int kSharedBytes>
+__global__ void __launch_bounds__(kConsumers* kWarpgroup + kWarp, 1)
+    sm90_linear(const __grid_constant__ Linear<T> args, const __grid_constant__ TensorMap weights,
+                const __grid_constant__ TensorMap x) {
+  auto& block = shared_memory<LinearBlock<T, kTokens, kConsumers, kSlots>, kSharedBytes>();
+  if (threadIdx.x < kSlots) {
+    block.full[threadIdx.x].init(1), block.free[threadIdx.x].init(kConsumers * kWarpgroup);
+    fence_async_proxy();
+  } else if (threadIdx.x == kWarp) {
+    weights.prefetch();
+  }
+  __syncthreads();
+
+  const int first = args.steps * blockIdx.x / gridDim.x, end = args.steps * (blockIdx.x + 1) / gridDim.x;
+  const int warpgroup = __shfl_sync(kAllLanes, threadIdx.x / kWarpgroup, 0);
+  if (warpgroup < kConsumers) {
+    block.consume(warpgroup, end - first);
+  } else if (lane_id() == 0) {
+    block.produce(args, weights, x, first, end);
+  }
+  __syncwarp();
+  pdl_wait();
+  sync_cluster();
+  args.activation == kNotGated ? block.template finish<1>(args) : block.template finish<2>(args);
+  leave_cluster();
+}
+
+}  // namespace rtkernels::layers

@@ -1,0 +1,33 @@
+"""A layer's matrix products: by our `linear` for the shapes at which that beats cuBLAS, and else by torch.
+
+The choice goes by shape and not by a timing, so that a seed gives the same tokens in every process.
+"""
+
+import functools
+
+import torch
+from torch import Tensor
+
+import rtkernels.torch as rkt
+from rtkernels.ops.layers.base import PIECE
+from rtkernels.ops.layers.linear import MAX_WIDTH
+
+_MOST_TOKENS, _LEAST_WEIGHTS = 128, 0
+
+
+def product(x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str | None = None) -> Tensor:
+    """As `rtkernels.linear`, for any shapes. Nothing may write `weight` during a step."""
+    if x.numel() <= _MOST_TOKENS * x.shape[-1] and _streams_well(weight):
+        return rkt.linear(x.contiguous(), weight, bias, activation=activation, constant_weight=True)
+    result = torch.nn.functional.linear(x, weight, bias)
+    return result if activation is None else rkt.gated_activation(result, activation=activation)
+
+
+def _streams_well(weight: Tensor) -> bool:
+    fits = weight.is_contiguous() and all(length % PIECE == 0 and length <= MAX_WIDTH for length in weight.shape)
+    return fits and weight.numel() >= _LEAST_WEIGHTS and weight.data_ptr() % 16 == 0 and _is_hopper(weight.device)
+
+
+@functools.cache
+def _is_hopper(device: torch.device) -> bool:
+    return bool(device.type == "cuda" and torch.cuda.get_device_capability(device) == (9, 0))
