@@ -25,7 +25,7 @@ MODELS = {
 }
 _DEEPSEEK = {"num_hidden_layers": 3, "first_k_dense_replace": 2}
 """DeepSeek-V3's own sizes, cut to two dense layers and one of 256 experts."""
-_TARGETS = {(1, 1): 6.8, (1, 64): 7.4, (1, 128): 7.7, (8, 1): None, (8, 16): 8.0}
+_TARGETS = {(1, 1): 5.9, (1, 64): 6.3, (1, 128): 6.8, (8, 1): None, (8, 16): 7.0}
 """Qwen3-8B's, in ms, by batch and nodes."""
 
 
@@ -75,10 +75,10 @@ def _auto_at_its_worst(model: Any, name: str, batch: int) -> Row:
     prompts = measure.random_prompts(model, batch, 128)
     generators = {budget: Generator(model, budget=budget, max_batch=batch) for budget in (0, "auto")}
     seconds: dict[object, list[float]] = {budget: [] for budget in generators}
-    for new_tokens in (8, NEW_TOKENS, NEW_TOKENS):  # in turns; the first call captures
+    for _ in range(3):  # in turns; the first call captures
         for budget, generator in generators.items():
             began = time.perf_counter()
-            generator.generate(prompts, max_new_tokens=new_tokens, do_sample=True, temperature=100.0, top_k=0).cpu()
+            generator.generate(prompts, max_new_tokens=NEW_TOKENS, do_sample=True, temperature=100.0, top_k=0).cpu()
             seconds[budget].append(time.perf_counter() - began)
     plain, auto = seconds[0][1:], seconds["auto"][1:]
     note = f"{generator.stats.tokens_per_step:.3f} tokens a step; ms {[round(1e3 * one, 1) for one in plain + auto]}"

@@ -2,8 +2,10 @@
 
 import functools
 import itertools
+import json
 import statistics
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +20,8 @@ from tools.benchmark.trees import DRAFTS
 
 KV_HEADS, PAGE_SIZE = 8, 64
 SMALL_TARGETS = {(1, 16, 1024): 7.5, (1, 64, 1024): 9.0}
+FLASHINFER_US = json.loads(Path(__file__).with_name("flashinfer_us.json").read_text())
+"""What `time_peer` gave for FlashInfer 0.7.8 on an H100, with PDL off. It stands in where that isn't installed."""
 
 
 class Layer(NamedTuple):
@@ -124,7 +128,10 @@ def _row(group: str, problem: Problem, peers: Peers, names: tuple[str, ...], tar
     for name in names if peers.flashinfer else ():
         others[name], error = problem.time_peer(peers.torch, name)
         notes.append(f"{name}'s error {error:.1e}")
-    target = target or min((others[name] for name in names if name in others), default=None)
+    if names and not peers.flashinfer:
+        others |= FLASHINFER_US[f"{group}: {problem.case}"]
+        notes.append("FlashInfer's times are recorded")
+    target = target or min((others[name] for name in names), default=None)
     return Row(group, problem.case, ours, "us", target, problem.floor, others, "; ".join(notes))
 
 
@@ -144,9 +151,9 @@ def rows(peers: Peers) -> Iterator[Row]:
         targets = SMALL_TARGETS if layer == Layer() else {}
         done = [_row(group, Problem(*shape, layer), peers, names, targets.get(shape)) for shape in shapes]
         yield from done
-        if names and peers.flashinfer:
-            mean = statistics.geometric_mean(row.ours / min(row.peers[name] for name in names) for row in done)
-            yield Row("over FlashInfer, geometric mean", group, mean, "x")
+        if names:
+            ratios = [row.peers["PDL off"] / min(row.peers[name] for name in names) for row in done]
+            yield Row("over FlashInfer with PDL off, geometric mean", group, statistics.geometric_mean(ratios), "x")
 
     for batch in (1, 16):
         plain = Problem(batch, 64, 1024, Layer()).time("auto")

@@ -1,6 +1,5 @@
 """What the host pays: for a launch, for a checked call, in memory, and to start."""
 
-import ctypes
 import os
 import statistics
 import subprocess
@@ -16,6 +15,7 @@ import numpy as np
 
 import rtkernels as rk
 from rtkernels.runtime.driver import call, cu
+from tools.benchmark import new_shapes
 from tools.benchmark.measure import KERNELS, ROOT, Peers, Row, check, host_us_of_each
 from tools.benchmark.trees import draft
 
@@ -37,6 +37,7 @@ _THROUGH_TORCH = {
 
 def rows(peers: Peers) -> Iterator[Row]:
     yield from _calls(peers)
+    yield from new_shapes.rows()
     yield from _memory()
     yield from _start_up()
 
@@ -46,7 +47,7 @@ def _calls(peers: Peers) -> Iterator[Row]:
     kernel = rk.Kernel(KERNELS, "six_pointers")
     prepared = kernel.prepare(1, 32, *arrays)
     launch = prepared._launch
-    bare = (launch._configure(0, False), launch.function.handle, ctypes.addressof(launch._table), 0)
+    bare = (launch._configure(0, False), launch.function.handle, launch._table_address, 0)
     works: dict[str, Callable[[], object]] = {
         "bare": partial(cu.cuLaunchKernelEx, *bare),
         "prepared launch": prepared,

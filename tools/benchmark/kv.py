@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 import rtkernels as rk
-from tools.benchmark.measure import Peers, Row, check, device_us, launch_floor_us, replay_us, torch_us
+from tools.benchmark.measure import Peers, Row, check, device_us, launch_floor_us, torch_us
 
 PAGE_SIZE = 64
 LAYERS = 61
@@ -231,15 +231,7 @@ def _compact(peers: Peers, batch: int, target: float, floor: float) -> Iterator[
         times["torch"] = torch_us(torch, move, 2)
     case = f"batch {batch}, {LAYERS} layers, {MOVED} tokens"
     yield Row("compact_kv", case, ours, "us", target, floor, times)
-    in_place, chained = device_us(lambda: compact(out=lengths), 25), _chained_us(lambda: compact(out=lengths), 25)
+    in_place = device_us(lambda: compact(out=lengths), 25)
     check(lengths.numpy().max() + 65 < table.shape[1] * PAGE_SIZE, "the table's length")
-    note = f"two launches, and new rows each call; {chained:.2f} chained by PDL"
+    note = "two launches, and new rows each call"
     yield Row("compact_kv, out=prefix_lens", case, in_place, "us", None, 2 * floor, note=note)
-
-
-def _chained_us(work: Callable[[], object], calls: int) -> float:
-    """With PDL on, as in a step: each launch is set up while the kernel before it runs."""
-    with rk.Stream() as stream, rk.capture() as graph:
-        for _ in range(calls):
-            work()
-    return replay_us(graph.replay, stream, 15) / calls

@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 
 import rtkernels as rk
+from rtkernels.runtime.device import get_device
+from tools.benchmark import linear
 from tools.benchmark.kv import H100_COPY_BYTES_PER_US, PAGE_SIZE, random_bf16
 from tools.benchmark.measure import Peers, Row, check, device_us, launch_floor_us, replay_us, torch_us
 
@@ -24,6 +26,8 @@ def rows(peers: Peers) -> Iterator[Row]:
             yield case(peers.torch, tokens, floor)
     if peers.torch:
         yield from _between_products(peers.torch)
+        if get_device().arch == "sm_90a":
+            yield from linear.rows(peers.torch)
 
 
 def _row(name: str, tokens: int, moved: int, floor: float, ours: Callable[[], object], torch: Any, theirs: Any) -> Row:

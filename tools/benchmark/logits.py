@@ -1,7 +1,6 @@
 """The operations on logits. Logits under 50 MB stay in the L2 cache, for torch too.
 
-The floor is a kernel that only reads the logits. PDL is off, also between the kernels of one call, except in
-each row's note.
+The floor is a kernel that only reads the logits.
 """
 
 from collections.abc import Callable, Iterator
@@ -11,7 +10,7 @@ from typing import Any
 import numpy as np
 
 import rtkernels as rk
-from tools.benchmark.measure import Peers, Row, check, device_us, replay_us, timing_stream, torch_us
+from tools.benchmark.measure import Peers, Row, check, device_us, torch_us
 from tools.benchmark.trees import DRAFTS, PEER_ROW
 
 VOCAB = 163840
@@ -42,7 +41,7 @@ class Logits:
         read = READ_ONCE.prepare(-(-vectors // 1024), 256, self.there, vectors, rk.empty(1, np.uint32))
         peers = {} if torch is None else {"torch": torch}
         ours, floor = device_us(work, self.calls), device_us(read, self.calls)
-        return Row(group, case, ours, "us", target, floor, peers, _pdl_note(work, self.calls))
+        return Row(group, case, ours, "us", target, floor, peers)
 
 
 def rows(peers: Peers) -> Iterator[Row]:
@@ -92,16 +91,6 @@ def _sampling(peers: Peers, normal: Any) -> Iterator[Row]:
     yield _token_log_probs(tree)
     for prefix in (1024, 32768):
         yield _penalties(tree, prefix)
-
-
-def _pdl_note(work: Callable[[], object], calls: int) -> str:
-    """`device_us` with PDL on, where each kernel may start before the last has ended."""
-    earlier = rk.set_pdl(True)
-    with timing_stream() as stream, rk.capture() as graph:
-        for _ in range(calls):
-            work()
-    rk.set_pdl(earlier)
-    return f"{replay_us(graph.replay, stream, 15) / calls:.2f} with PDL"
 
 
 def _real_draft(noise: Any) -> Any:

@@ -27,6 +27,10 @@ class Row:
     peers: dict[str, float] = field(default_factory=dict)
     note: str = ""
 
+    def __post_init__(self) -> None:
+        if isinstance(self.ours, Time):
+            self.peers, self.ours = self.peers | {"PDL off": self.ours.without_pdl}, float(self.ours)
+
 
 class Peers:
     """The other libraries, each None unless it is installed and wanted."""
@@ -52,18 +56,29 @@ def timing_stream() -> rk.Stream:
     return rk.Stream()
 
 
-def device_us(work: Callable[[], object], calls: int = 50, replays: int = 15) -> float:
-    """The median over replays of a graph of `calls` calls. PDL is off, so no call overlaps the next."""
-    earlier = rk.set_pdl(False)
-    try:
-        with timing_stream() as stream:
-            work()
-            with rk.capture() as graph:
-                for _ in range(calls):
-                    work()
-    finally:
-        rk.set_pdl(earlier)
-    return replay_us(graph.replay, stream, replays) / calls
+class Time(float):
+    """With PDL on, as users get it by default."""
+
+    without_pdl: float
+
+
+def device_us(work: Callable[[], object], calls: int = 50, replays: int = 15) -> Time:
+    """The median over replays of a graph of `calls` calls. Each still waits for the one before it."""
+    graphs = []
+    for pdl in (True, False):
+        earlier = rk.set_pdl(pdl)
+        try:
+            with timing_stream() as stream:
+                work()
+                with rk.capture() as graph:
+                    for _ in range(calls):
+                        work()
+        finally:
+            rk.set_pdl(earlier)
+        graphs.append(graph)
+    taken, taken_without = (replay_us(graph.replay, stream, replays) / calls for graph in graphs)
+    (result := Time(taken)).without_pdl = taken_without
+    return result
 
 
 def torch_us(torch: Any, work: Callable[[], object], calls: int = 10, replays: int = 9) -> float:

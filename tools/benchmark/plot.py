@@ -13,6 +13,10 @@ PANELS = {
 _COLOURS = {"rtkernels": "#1b7f3b", "torch": "#d9662b", "Triton": "#4a6fb5", "CuPy": "#8a5fb0", "floor": "#cccccc"}
 
 
+def _rivals(row: Row) -> dict[str, float]:
+    return {name: time for name, time in row.peers.items() if name != "PDL off"}
+
+
 def draw(suite: str, rows: Sequence[Row], gpu: str, path: Path) -> None:
     from matplotlib.figure import Figure
 
@@ -21,7 +25,9 @@ def draw(suite: str, rows: Sequence[Row], gpu: str, path: Path) -> None:
     figure.suptitle(f"Microseconds a call on {gpu}; lower is better")
     grid = figure.subplots(1, len(panels), width_ratios=[len(panel) + 0.5 for panel in panels], squeeze=False)[0]
     for axes, panel in zip(grid, panels, strict=True):
-        series = [{"rtkernels": row.ours, **row.peers, **({"floor": row.floor} if row.floor else {})} for row in panel]
+        series = [
+            {"rtkernels": row.ours, **_rivals(row), **({"floor": row.floor} if row.floor else {})} for row in panel
+        ]
         names = list(dict.fromkeys(name for times in series for name in times))
         width, crowded = 0.85 / len(names), len(names) * len(panel) > 40
         for index, name in enumerate(names):

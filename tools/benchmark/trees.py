@@ -11,7 +11,7 @@ from tools.benchmark import tree_peers
 from tools.benchmark.measure import ROOT, Peers, Row, check, device_us, host_us, launch_floor_us, torch_us
 
 DRAFTS = dict(np.load(ROOT / "examples" / "drafts.npz"))
-TARGETS = {16: (4, 30), 64: (8, 40), 256: (18, 60), 1024: (45, 150)}  # on the device, NumPy to NumPy
+TARGETS = {16: (4, 30), 64: (6, 40), 256: (18, 60), 1024: (45, 150)}  # on the device, NumPy to NumPy
 PEER_ROW = 8
 
 
@@ -32,12 +32,43 @@ def rows(peers: Peers) -> Iterator[Row]:
         _check_scores(tree_peers.heap_tree(*drafts[PEER_ROW], budget)[0][1:], budget, "heapq")
         heap = host_us(partial(tree_peers.heap_tree, *drafts[PEER_ROW], budget), 5, 7)
         yield Row("build_tree, NumPy to NumPy", f"budget {budget}", ours, "us", numpy_target, None, {"heapq": heap})
+    for budget, target in {64: None, 256: 24, 1024: 56}.items():
+        yield from _unusual(budget, target)
     for budget in (64, 256):
         yield _accept(peers, budget, floor)
 
 
 def draft(row: Any, budget: int) -> tuple[Any, Any]:
     return DRAFTS["log_probs"][row, :, :budget].copy(), DRAFTS["token_ids"][row, :, :budget].copy()
+
+
+def _unusual(budget: int, target: float | None) -> Iterator[Row]:
+    """Drafts full of ties. Each row is the slowest of its kind."""
+    real, token_ids = draft(PEER_ROW, budget)
+    ranks, levels = np.arange(budget), np.arange(len(real))[:, None]
+    allowed = [1, 2, 3, 8, 1 + (levels % 2), 1 + (levels < 5), 1 + 2 * (levels > 10)]  # candidates at each position
+
+    def masked(count: Any, mask: float) -> Any:
+        logits = np.where(ranks < count, real, mask).astype(np.float64)
+        return logits - np.logaddexp.reduce(logits, -1, keepdims=True)
+
+    kinds = {
+        "masked by -1e9": [masked(count, -1e9) for count in allowed],
+        "masked by float32's minimum": [masked(count, float(np.finfo(np.float32).min)) for count in allowed],
+        "masked by -inf": [masked(count, -np.inf) for count in allowed],
+        "all-zero logits": [np.full_like(real, -np.log(163840))],
+        "all-zero log-probs": [np.zeros_like(real)],
+    }
+    for kind, drafts in kinds.items():
+        times = []
+        for log_probs in drafts:
+            on_host = log_probs.astype(np.float32), token_ids
+            there = rk.to_device(on_host[0]), rk.to_device(token_ids)
+            tree, expected = rk.build_tree(*there, budget), rk.build_tree(*on_host, budget, device="cpu")
+            check(np.array_equal(tree.tokens.numpy(), expected.tokens), f"the tree of a draft that is {kind}")
+            times.append(device_us(partial(rk.build_tree, *there, budget, out=tree), 10, 5))
+        note = " ".join(f"{time:.1f}" for time in times) * (len(times) > 1)
+        yield Row("build_tree, drafts full of ties", f"{kind}, budget {budget}", max(times), "us", target, note=note)
 
 
 def _check_tree(tree: rk.Tree, row: Any, budget: int) -> None:
