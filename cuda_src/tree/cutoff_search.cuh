@@ -78,7 +78,7 @@ struct CutoffSearch {
       (count > kPool ? too_high : too_low) = cutoff;
       cutoff += __fdividef(fast_log2(aim()) - fast_log2(min(count, 2 * kPool)), estimate.slope);
       if (cutoff <= too_low || cutoff >= too_high) cutoff = (too_low + too_high) / 2;
-      if (attempt >= kAttempts) cutoff = too_low;
+      if (attempt >= kAttempts || !(cutoff < infinity())) cutoff = too_low;
       __syncthreads();
       bucket_end[threadIdx.x] = 0;
       if (warp_id() == 1) seed_pool(draft);

@@ -139,7 +139,7 @@ inline void finish_some_copies(std::minstd_rand& random) {
 inline void start_block(unsigned shared_bytes) {
   const int threads = blockDim.x * blockDim.y * blockDim.z;
   if (!stacks[rank]) stacks[rank].reset(new char[1024 * kStackBytes]);
-  std::memset(dynamic_shared, 0xa5, shared_bytes + 4096);
+  std::memset(dynamic_shared, 0xc7, shared_bytes + 4096);
   std::fill_n(writes, shared_bytes / 16, Write());
   block_barrier = {threads};
   for (int warp = 0; warp < 32; ++warp) warp_barriers[warp] = {std::clamp(threads - 32 * warp, 0, 32)};
@@ -218,7 +218,7 @@ inline void run_cluster(unsigned& axis, int ranks, unsigned shared_bytes, std::m
       if (!problem) run_block(random);
       parked[rank].alive = block_barrier.expected > 0 && !problem;
       const unsigned char* guard = dynamic_shared + shared_bytes;
-      if (std::count(guard, guard + 4096, 0xa5) != 4096) problem = "a write went past the end of shared memory";
+      if (std::count(guard, guard + 4096, 0xc7) != 4096) problem = "a write went past the end of shared memory";
       if (ranks > 1) parked[rank].swap(shared_bytes);
     }
     std::erase_if(left, [](int one) { return !parked[one].alive; });

@@ -85,6 +85,7 @@ def hard_drafts(levels, width):
     yield -5 - np.sort(rng.random(ranks.shape)) * 1e-5
     yield -np.sort(rng.random(ranks.shape)) * 1e-41
     yield np.where(np.arange(levels)[:, None] == 2, -1e25, ordinary)
+    yield np.where(np.arange(levels)[:, None] == 0, -1e20, ordinary)  # every cutoff absorbs the steps that follow
     yield np.where(np.arange(levels)[:, None] == 2, -np.inf, ordinary)
     yield np.where(np.arange(levels)[:, None] < levels - 11, np.where(ranks == 0, 0, -99), -0.7 * (ranks > 0) * ranks)
     yield np.full_like(ranks, -np.inf)
@@ -98,6 +99,7 @@ def hard_drafts(levels, width):
     ("budget", "levels", "width"),
     [
         (31, 40, 40),
+        (64, 4, 8),
         (100, 15, 100),
         (300, 64, 3),
         (600, 20, 30),
