@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from rtkernels.dispatch.operation import Array, Call, Operation, Serves, Shape, Step, TensorMap, Variant, optional
 from rtkernels.dispatch.run import run
 from rtkernels.dispatch.structs import ARRAY, Struct
+from rtkernels.ops.kv.aliases import may_overlap
 from rtkernels.ops.kv.layouts import HALF_TYPES, gpu_dtype, view
 from rtkernels.ops.kv.store import token_views
 from rtkernels.ops.layers.base import PIECE, VALUES, check_width
@@ -69,6 +70,14 @@ class Linear(Operation):
     outputs = {"product": VALUES}
     options = Options
     variants = tuple(_VARIANTS.values())
+    sees_addresses = True
+
+    def resolve_aliases(
+        self, inputs: tuple[Any, ...], options: Options, out: tuple[Any, ...] | None
+    ) -> tuple[tuple[Any, ...], Options]:
+        if out is not None and may_overlap(out[0], *inputs[:2]):
+            raise ValueError("out overlaps x or weight, which are still read while it is written; pass another array")
+        return inputs, options
 
     def output_shapes(self, call: Call, options: Options) -> Sequence[Shape]:
         depth, halves = check_width(call.x, "K", PIECE, MAX_WIDTH), 2 if options.activation else 1

@@ -95,3 +95,9 @@ def test_rows_that_a_tensor_map_cannot_describe(cuda, index):
     x = rk.empty((2, 3, 16), "bfloat16")[index]
     with pytest.raises(ValueError, match="x has strides"):
         rk.linear(x, rk.empty((8, x.shape[-1]), "bfloat16"))
+
+
+def test_out_may_not_be_x(cuda):
+    x = rk.empty((2, 8), "bfloat16")
+    with pytest.raises(ValueError, match="out overlaps x"):
+        rk.linear(x, rk.empty((8, 8), "bfloat16"), out=x)
