@@ -52,7 +52,7 @@ def attach(undo: ExitStack) -> None:
 def access_to(name: str, tensor: Tensor, written: bool, read: bool = True, scratch: bool = False) -> Access | None:
     """None if it is empty, or is host memory that the GPU never touches."""
     ordinal = tensor.get_device()
-    if (ordinal < 0 and not pinned) or tensor.layout is not torch.strided or tensor.is_nested:
+    if (ordinal < 0 and not pinned) or not _is_plain(tensor):
         return None
     ptr, layout = tensor.data_ptr(), _layout(tensor.shape, tensor.stride(), tensor.dtype, ordinal)
     if not (ptr and layout.size):
@@ -66,11 +66,18 @@ def access_to(name: str, tensor: Tensor, written: bool, read: bool = True, scrat
 
 def follow_if_pinned(tensor: Tensor) -> bool:
     """The host's allocator itself waits for the copies before it reuses the memory."""
+    if not _is_plain(tensor):
+        return False
     storage = tensor.untyped_storage()
     if (ptr := storage.data_ptr()) not in pinned and tensor.is_pinned():
         pinned[ptr] = Allocation(ptr)
         weakref.finalize(storage, _unpinned, ptr, storage.nbytes()).atexit = False
     return ptr in pinned
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    """Sparse and nested tensors, and torch.func's wrappers, aren't one strided array."""
+    return tensor.layout is torch.strided and not tensor.is_nested and torch._C._has_storage(tensor)
 
 
 def lend(tensor: Tensor, stream: Any) -> None:

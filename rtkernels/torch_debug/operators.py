@@ -23,6 +23,7 @@ from rtkernels.torch_debug.signatures import Argument, Signature, signature_of
 KIND = "torch operator"
 _RESULT = Argument(0, "its result", True, False)
 
+_TRACING_MODES = [getattr(torch._C._TorchDispatchModeKey, name) for name in ("FAKE", "PROXY", "FUNCTIONAL")]
 _attached = False
 
 
@@ -39,6 +40,8 @@ class _Mode(dispatch.TorchDispatchMode):  # type: ignore[misc]
 
     @uncompiled
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if _tracing():
+            return operator(*args, **(kwargs or {}))
         if types and any(kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ for kind in types):
             return NotImplemented  # the subclass goes first, and we get what it does to plain tensors
         kwargs, signature = kwargs or {}, signature_of(operator)
@@ -57,6 +60,11 @@ class _Mode(dispatch.TorchDispatchMode):  # type: ignore[misc]
         else:
             missed(f"the inside of {site_of(signature.name)}")
         return result
+
+
+def _tracing() -> bool:
+    """Whether tensors are stand-ins, as under torch.export. The modes that serve them lie beneath ours."""
+    return torch._C._len_torch_dispatch_stack() > 0 and any(map(torch._C._get_dispatch_mode, _TRACING_MODES))
 
 
 def attach(undo: contextlib.ExitStack) -> None:

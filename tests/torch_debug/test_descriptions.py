@@ -72,6 +72,16 @@ def test_parameters_and_subclasses_work_as_ever():
         assert (TwoTensor(torch.ones(1), torch.zeros(1)) + 1).b.tolist() == [1]
 
 
+def test_export_and_fake_tensors_work_as_ever():
+    from torch._subclasses import FakeTensorMode
+
+    layer, x = torch.nn.Linear(2, 2), torch.ones(2, 2)
+    with debug.checks(quiet=True):
+        assert torch.equal(torch.export.export(layer, (x,)).module()(x), layer(x))
+        with FakeTensorMode():
+            assert (torch.ones(3) + 1).shape == (3,)
+
+
 def test_torch_compile_still_compiles_and_only_the_users_code():
     graphs = []
 

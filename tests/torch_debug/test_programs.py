@@ -160,6 +160,15 @@ def test_unwritten_memory_and_masks_are_no_nans():
     assert "never written" in report.unseen[0]
 
 
+def test_tensors_that_are_no_strided_array_pass():
+    def work():
+        pinned = torch.ones(3).pin_memory()
+        assert torch.eye(3).to_sparse().cuda().cpu().to_dense().trace() == pinned.cuda().sum().item()
+        assert torch.func.grad(lambda x: x.sum() * len(x.tolist()))(torch.ones(2)).tolist() == [2, 2]
+
+    assert not checked(work, "races", "nans").findings
+
+
 def test_a_nan_from_before_the_checks_is_named_once_and_at_the_sampler():
     weight = torch.full((8, 8), torch.nan, device="cuda")
     report = checked(lambda: rkt.build_tree_from_logits((weight @ weight).relu(), 4), "nans")
