@@ -8,7 +8,7 @@ from pathlib import Path
 
 from rtkernels.debug import preloading
 from rtkernels.debug.session import parse_names
-from rtkernels.debug.supervised import STDERR, Supervised, check_command, describe_status
+from rtkernels.debug.supervised import STDERR, Supervised, check_command
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,15 +19,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     checks, command = ",".join(parse_names(args.checks.split(","))), check_command(args.words)
+    if not checks:
+        raise ValueError("--checks names no check")
     with tempfile.TemporaryDirectory() as folder:
         environment = preloading.environment("check", notes := Path(folder, "notes")) | {"RTKERNELS_DEBUG": checks}
         with Supervised(command, environment, STDERR if args.json else None) as child:
             status = child.wait()
         said = os.listdir(notes)
-    if "found" not in said and "checked" not in said:
-        raise OSError(
-            f"the command {describe_status(status)}, and none of its processes reported checking any GPU work"
-        )
+    if not (status or said):
+        raise OSError("the command succeeded, but none of its Python processes did any GPU work that could be checked")
     if args.json:
         print(json.dumps({"found": "found" in said, "status": status}))
     return 1 if "found" in said or status else 0

@@ -16,6 +16,7 @@ from rtkernels.debug.coverage import Coverage
 from rtkernels.debug.findings import Finding
 from rtkernels.debug.nans import NanCheck
 from rtkernels.debug.preload.rtkernels_imports import when_imported
+from rtkernels.debug.preloading import tell_check
 from rtkernels.debug.races import RaceCheck, issued
 from rtkernels.debug.trace import Trace
 from rtkernels.errors import CudaError
@@ -70,6 +71,8 @@ class Report:
 
     def _add(self, finding: Finding) -> None:
         self.findings.append(finding)
+        if self is from_setting:
+            tell_check("found")
         if not self._quiet:
             print(finding, file=sys.stderr, flush=True)
 
@@ -126,6 +129,11 @@ class _Pending(Observer):
             reader.host_waited(Event())
 
 
+class _Witness(Observer):
+    def after(self, work: Work, stream: Stream, written: Sequence[Buffer]) -> None:
+        tell_check("checked")
+
+
 def parse_names(words: Iterable[str]) -> list[str]:
     names = [word.strip() for word in words if word.strip()]
     for name in names:
@@ -152,6 +160,7 @@ def start_from_setting(setting: str) -> None:
         from_setting = Report(parse_names(setting.split(",")), quiet=False)
     except ValueError as error:
         raise ValueError(f"RTKERNELS_DEBUG is {setting!r}, but {error}") from None
+    from_setting._observers.append(_Witness())
     stack = contextlib.ExitStack()
     stack.enter_context(from_setting._listening())
 

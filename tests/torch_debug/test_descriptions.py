@@ -1,5 +1,6 @@
 """What needs no GPU: reading schemas and Triton's IR, and leaving torch as it was."""
 
+import sys
 import threading
 from pathlib import Path
 
@@ -100,3 +101,12 @@ def test_torch_compile_still_compiles_and_only_the_users_code():
 def test_the_setting_follows_torch_whenever_it_is_imported(imports):
     result = python("-c", f"import {imports}; print(torch._C._len_torch_dispatch_stack())", RTKERNELS_DEBUG="races")
     assert result.stdout == "1\n" and "races: checked nothing\n  not seen: " in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("options", "code", "status", "message"),
+    [([], "pass", 2, "did any GPU work"), ([], "exit(3)", 1, ""), (["--checks", ""], "pass", 2, "names no check")],
+)
+def test_check_of_a_command_that_does_no_gpu_work(options, code, status, message):
+    result = python("-m", "rtkernels", "check", *options, "--", sys.executable, "-c", code)
+    assert result.returncode == status and message in result.stderr and "Traceback" not in result.stderr

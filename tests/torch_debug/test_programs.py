@@ -89,6 +89,12 @@ def test_check_takes_a_program_that_never_imports_us():
     assert as_json("check", "--", sys.executable, "-c", code) == (1, {"found": True, "status": 0})
 
 
+def test_check_hears_of_a_worker_that_is_killed():
+    worker = "import os, torch; (torch.zeros(1, device='cuda') / 0).item(); os.kill(os.getpid(), 9)"
+    code = f"import subprocess, sys; subprocess.run([sys.executable, '-c', {worker!r}])"
+    assert as_json("check", "--", sys.executable, "-c", code) == (1, {"found": True, "status": 0})
+
+
 @pytest.mark.parametrize("wait", ["item", "cpu", "query", "event", "generic event", "empty_cache", "pageable"])
 def test_each_way_to_wait_on_the_host_orders_work(wait):
     def work(wait):

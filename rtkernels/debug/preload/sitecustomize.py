@@ -5,7 +5,7 @@ The job is a word and a folder, in which each process leaves a file for whatever
 
 import atexit
 import contextlib
-import importlib
+import importlib.util
 import os
 import sys
 from collections.abc import Callable
@@ -17,6 +17,7 @@ from rtkernels_imports import when_imported  # type: ignore[import-not-found]
 JOB, _, FOLDER = os.environ.get("RTKERNELS_PRELOAD", "").partition(":")
 
 _for_good = contextlib.ExitStack()
+atexit.register(_for_good.close)
 
 
 def note(what: str) -> None:
@@ -24,18 +25,12 @@ def note(what: str) -> None:
         Path(FOLDER, what).touch()
 
 
-def run_checks() -> None:
-    """Only once the process shows an interest in the GPU. Importing rtkernels reads RTKERNELS_DEBUG."""
-
-    def start() -> None:
+def start_checks() -> None:
+    """Importing rtkernels reads RTKERNELS_DEBUG."""
+    if importlib.util.find_spec("rtkernels"):
         importlib.import_module("rtkernels")
-
-    @atexit.register  # first, so that it runs last
-    def tell() -> None:
-        if report := getattr(sys.modules.get("rtkernels.debug.session"), "from_setting", None):
-            note("found" if report.findings else "checked" if report.checked else "idle")
-
-    _for_good.enter_context(when_imported("torch", start))
+    else:
+        print(f"rtkernels check: not checking {sys.executable}, which lacks rtkernels", file=sys.stderr)
 
 
 def uncache_torch() -> None:
@@ -88,7 +83,7 @@ def uncache_torch() -> None:
 
 
 if JOB == "check":
-    run_checks()
+    _for_good.enter_context(when_imported("torch", start_checks))
 elif JOB:
     _for_good.enter_context(when_imported("torch", uncache_torch if JOB == "uncache" else lambda: note("torch-other")))
     _for_good.enter_context(when_imported("cupy", lambda: note("CuPy")))
