@@ -36,16 +36,15 @@ __global__ void __launch_bounds__(kThreads) survey_tiles(Array<const T> logits, 
   if (row_index >= axes.rows) return;
   const Place place = axes.place(row_index);
   const Row<T> row(place.in(logits), axes.vocab);
-  const int first = axes.tiles.remainder(tile) * kTile + lane_id() * kPack;
+  const int tile_first = axes.tiles.remainder(tile) * kTile, first = tile_first + lane_id() * kPack;
   pdl_wait();
   pdl_trigger();
 
   const float heat = temperature(place.request);
   const Filter filter = filters(place.request, axes.vocab);
   if (heat == 0 || !filter.any()) {
-    const Winner winner = heat == 0
-                              ? argmax_of_tile(row, first)
-                              : draw_from_run(row, first - lane_id() * kPack, 1, heat, noise.of_row(row_index, place));
+    const Winner winner = heat == 0 ? argmax_of_tile(row, first)
+                                    : draw_from_run(row, tile_first, 1, heat, noise.of_row(row_index, place));
     if (lane_id() == 0) survey.winners.data[tile] = winner;
     return;
   }
