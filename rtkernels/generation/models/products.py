@@ -12,12 +12,15 @@ import rtkernels.torch as rkt
 from rtkernels.ops.layers.base import PIECE
 from rtkernels.ops.layers.linear import MAX_WIDTH
 
-_MOST_TOKENS, _LEAST_WEIGHTS = 128, 0
+_MOST_TOKENS = 128
+_MOST_TOKENS_FOR_A_HEAD, _HEAD_ROWS = 64, 32768
+"""A weight of so many rows takes several waves, in which cuBLAS's fixed cost is lost."""
 
 
 def product(x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str | None = None) -> Tensor:
     """As `rtkernels.linear`, for any shapes. Nothing may write `weight` during a step."""
-    if x.numel() <= _MOST_TOKENS * x.shape[-1] and _streams_well(weight):
+    most_tokens = _MOST_TOKENS if len(weight) < _HEAD_ROWS else min(_MOST_TOKENS, _MOST_TOKENS_FOR_A_HEAD)
+    if x.numel() <= most_tokens * x.shape[-1] and _streams_well(weight):
         return rkt.linear(x.contiguous(), weight, bias, activation=activation, constant_weight=True)
     result = torch.nn.functional.linear(x, weight, bias)
     return result if activation is None else rkt.gated_activation(result, activation=activation)
@@ -25,7 +28,7 @@ def product(x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: s
 
 def _streams_well(weight: Tensor) -> bool:
     fits = weight.is_contiguous() and all(length % PIECE == 0 and length <= MAX_WIDTH for length in weight.shape)
-    return fits and weight.numel() >= _LEAST_WEIGHTS and weight.data_ptr() % 16 == 0 and _is_hopper(weight.device)
+    return fits and weight.data_ptr() % 16 == 0 and _is_hopper(weight.device)
 
 
 @functools.cache
