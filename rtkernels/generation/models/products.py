@@ -12,15 +12,13 @@ import rtkernels.torch as rkt
 from rtkernels.ops.layers.base import PIECE
 from rtkernels.ops.layers.linear import MAX_WIDTH
 
-_MOST_TOKENS = 128
-_MOST_TOKENS_FOR_A_HEAD, _HEAD_ROWS = 64, 32768
-"""A weight of so many rows takes several waves, in which cuBLAS's fixed cost is lost."""
+_MOST_TOKENS = 64
+"""At 128 cuBLAS is as fast or faster."""
 
 
 def product(x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str | None = None) -> Tensor:
     """As `rtkernels.linear`, for any shapes. Nothing may write `weight` during a step."""
-    most_tokens = _MOST_TOKENS if len(weight) < _HEAD_ROWS else min(_MOST_TOKENS, _MOST_TOKENS_FOR_A_HEAD)
-    if x.numel() <= most_tokens * x.shape[-1] and _streams_well(weight):
+    if x.numel() <= _MOST_TOKENS * x.shape[-1] and _streams_well(weight):
         return rkt.linear(x.contiguous(), weight, bias, activation=activation, constant_weight=True)
     result = torch.nn.functional.linear(x, weight, bias)
     return result if activation is None else rkt.gated_activation(result, activation=activation)
