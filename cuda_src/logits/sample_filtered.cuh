@@ -30,8 +30,8 @@ struct Survey {
 };
 
 template <class T, int kThreads>
-__global__ void __launch_bounds__(kThreads) survey_tiles(Array<const T> logits, Axes axes, Temperature temperature,
-                                                         Filters filters, Noise noise, Survey survey) {
+__global__ void __launch_bounds__(kThreads, 6) survey_tiles(Array<const T> logits, Axes axes, Temperature temperature,
+                                                            Filters filters, Noise noise, Survey survey) {
   const u32 tile = blockIdx.x * (kThreads / kWarp) + warp_id(), row_index = axes.tiles.quotient(tile);
   if (row_index >= axes.rows) return;
   const Place place = axes.place(row_index);
