@@ -8,6 +8,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from rtkernels.cli import warmup
+from rtkernels.cli.progress import track
 from rtkernels.debug import sass
 from rtkernels.debug.lint import EarlyAccess, early_accesses
 from rtkernels.debug.source_lines import counted, show_stack
@@ -47,7 +48,8 @@ def run(args: argparse.Namespace) -> int:
 
     pool = ThreadPoolExecutor(len(os.sched_getaffinity(0)))
     try:
-        checked = [kernel for kernels in pool.map(lambda job: _check(*job), jobs) for kernel in kernels]
+        results = track(pool.map(lambda job: _check(*job), jobs), len(jobs), "Checking")
+        checked = [kernel for kernels in results for kernel in kernels]
     finally:
         pool.shutdown(cancel_futures=True)
 

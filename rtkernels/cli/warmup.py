@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 
 from rtkernels import settings
+from rtkernels.cli.progress import track
 from rtkernels.dispatch.operation import Variant, integer
 from rtkernels.dispatch.registry import ARCHITECTURES, variant_groups
 from rtkernels.errors import CompileError, NoDeviceError
@@ -67,13 +68,13 @@ def run(args: argparse.Namespace) -> int:
     if args.files and (args.only or args.dtype or args.head_size or args.kv_cache):
         raise ValueError("--only, --dtype, --head-size and --kv-cache are for the library's kernels; name no file")
     wanted = _wanted_variants(args)
+    jobs = [(v.kernel._program, arch) for arch in archs for v in wanted if v.only_arch in (None, arch)]
+    if wanted and not jobs:
+        raise ValueError(f"the chosen kernels are for {wanted[0].only_arch} alone, not for {' or '.join(archs)}")
     folder = (args.cache_dir or settings.cache_dir()).absolute()
     folder.mkdir(parents=True, exist_ok=True)
     warmup = _Warmup(folder, args.jobs)
-    if args.files:
-        warmup.build(_user_jobs(args, archs, warmup))
-    else:
-        warmup.build((v.kernel._program, arch) for arch in archs for v in wanted if v.only_arch in (None, arch))
+    warmup.build(_user_jobs(args, archs, warmup) if args.files else jobs)
 
     if args.json:
         entries = sorted(warmup.entries, key=lambda entry: (entry["arch"], entry["kernel"]))
@@ -115,21 +116,15 @@ class _Warmup:
         self.entries: list[dict[str, str]] = []
 
     def build(self, jobs: Iterable[Job]) -> None:
-        from rich.console import Console
-        from rich.progress import MofNCompleteColumn, Progress
-
-        console = Console(stderr=True)
         pool = ThreadPoolExecutor(self.threads)  # NVRTC releases the GIL
         try:
             unique = {program.key(arch): (program, arch) for program, arch in jobs}
             futures = [pool.submit(self.fetch, *job) for job in unique.values()]
-            columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-            with Progress(*columns, console=console, disable=not console.is_terminal) as progress:
-                for future in progress.track(as_completed(futures), len(futures), description="Compiling"):
-                    try:
-                        self.record(*future.result())
-                    except CompileError as error:
-                        self.fail(error)
+            for future in track(as_completed(futures), len(futures), "Compiling"):
+                try:
+                    self.record(*future.result())
+                except CompileError as error:
+                    self.fail(error)
         finally:
             pool.shutdown(cancel_futures=True)
 
