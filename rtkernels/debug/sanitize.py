@@ -30,7 +30,8 @@ _POOLED = {
 }
 """By the note that preload/sitecustomize.py leaves."""
 
-_OPTIONS = {"--strip-paths": "no", "--show-backtrace": "device", "--print-limit": "10000"}
+# By default it gives up on a program that takes a minute to reach CUDA, as one that first loads a model may.
+_OPTIONS = {"--strip-paths": "no", "--show-backtrace": "device", "--print-limit": "10000", "--launch-timeout": "0"}
 _TOOL_OPTIONS = {
     # Without a gap, an overrun into the next allocation is a valid access.
     "memcheck": {"--padding": "256"},
