@@ -3,14 +3,13 @@
 //   in      `weights` describes W as [half][feature][k], where a gated product has two halves, gate and up, and `x`
 //           describes [token][k]. A box of either is kDepth deep. bias [halves * features], or null
 //   out     [tokens, features]: the product plus the bias, rounded; or activation(gate), rounded, times up
-//   launch  (splits, tiles) blocks in clusters of `splits`, from 1 to 3. A block has kConsumers warpgroups, and one
-//   more warp order   a block sums its share of k in order, and the shares are added in order, so the bits never depend
-//   on timing PDL     reads W before its wait if that is `constant`, and else only has L2 fetch it
+//   launch  (splits, tiles) blocks of kConsumers warpgroups and a warp, in clusters of `splits`, from 1 to 3
+//   order   a block sums its share of k in order, and the shares are added in order, so the bits never depend on timing
+//   PDL     reads W before its wait if that is `constant`, and else only has L2 fetch it
 //
 // The weights are the tensor cores' 64-row operand, and the tokens their columns. A cluster takes one tile of W's rows,
 // and each of its blocks a share of k, which a producer warp streams through a ring of slots. The ring takes nearly all
-// of an SM's shared memory, and is filled before the PDL wait, so DRAM works while the small kernel before this one
-// does.
+// of an SM's shared memory, and is filled before the PDL wait, so DRAM works while the small kernel before it does.
 #pragma once
 
 #include <rtkernels/pdl.cuh>

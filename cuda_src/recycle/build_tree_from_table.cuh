@@ -1,9 +1,9 @@
 // build_tree_from_table: the likeliest continuations of each request's text, by the recycling table.
 //
-//   in      table [8, slots, 8], aligned to 8 bytes; texts [B, max_length]; lengths [B]. The root is texts[b,
-//   lengths[b]]. out     Tree of budget + 1 nodes, in order of falling probability; then depth, the parent's index, and
-//   the token launch  a block of kThreads for each request, kSharedBytes of shared memory, budget < kNodes bad     a
-//   negative length gives a lone root of token 0; so does one past the text, which also sets status.
+//   in      table [8, slots, 8], aligned to 8 bytes; texts [B, max_length]; lengths [B], which index the roots
+//   out     Tree of budget + 1 nodes, in order of falling probability; then depth, the parent's index, and the token
+//   launch  a block of kThreads for each request, kSharedBytes of shared memory, budget < kNodes
+//   bad     a negative length gives a lone root of token 0; so does one past the text, which also sets status.
 //           Whatever the table holds, the result is a tree.
 //   PDL     touches no global memory before its wait, and never triggers early, as others may read a Tree at once
 //
