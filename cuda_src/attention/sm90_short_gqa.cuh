@@ -26,6 +26,9 @@ struct ShortGqa {
 
   static constexpr int kAhead = 2;  // tiles in flight
   static constexpr int kMostRanks = 8, kWarpTokens = C::kTileTokens / (C::kThreads / kWarp), kPieces = C::kWidth / 8;
+  // Where queries and weights take equally many registers, NVRTC 13.0 may give both the same ones. So narrow queries
+  // stay in shared memory, which for so few products costs little.
+  static constexpr bool kHoldsQueries = Rows::kQuerySteps != Rows::kValueSteps;
   static_assert(C::kThreads == 2 * kWarpgroup && C::kRows == 2 * C::kTileTokens && C::kStages > kAhead && !C::kFp8);
 
   struct Stage {
@@ -96,7 +99,8 @@ struct ShortGqa {
     };
 
     // 1. Start the queries and the first tiles. Each warp takes back just the queries that it copied.
-    const bool works = __shfl_sync(kAllLanes, int(threadIdx.x / kWarpgroup * 64) < segment.live_rows, 0);
+    const int first_row = __shfl_sync(kAllLanes, threadIdx.x / kWarpgroup * 64, 0);
+    const bool works = __shfl_sync(kAllLanes, first_row < segment.live_rows, 0);
     if (works) problem.template copy_queries<16>(query_tile, segment, 16 * warp_id() + lane_id() % 16);
     end_copy_group();
     int first_tokens[2] = {0, 0};
@@ -110,11 +114,13 @@ struct ShortGqa {
     for (int i = 0; i < kAhead; ++i) {
       if (first + i * ranks < end) fetch(first + i * ranks, pages.of[i]);
     }
-    end_copy_group();
-    wait_for_copy_groups<1>();
-    __syncwarp();
     typename Rows::Queries queries;
-    Rows::take_queries(query_tile, queries);
+    if constexpr (kHoldsQueries) {
+      end_copy_group();
+      wait_for_copy_groups<1>();
+      __syncwarp();
+      Rows::take_queries(query_tile, queries);
+    }
 
     // 2. The next copies start while the tensor cores score a tile.
     int page = pages.of[kAhead];
@@ -136,7 +142,7 @@ struct ShortGqa {
       };
       full[taken.slot].wait(taken.lap);
       if (works) {
-        add_tile(problem, stages[taken.slot], queries, masked, visible, rows, fetch_ahead);
+        add_tile(problem, stages[taken.slot], queries, first_row, masked, visible, rows, fetch_ahead);
       } else {
         fetch_ahead();
       }
@@ -217,16 +223,23 @@ struct ShortGqa {
   }
 
   template <class Work>
-  __device__ static void add_tile(const Problem<C>& problem, const Stage& stage, const typename Rows::Queries& queries,
-                                  bool masked, const MaskWords<Rows::kMaskWords> (&visible)[2], Rows& rows,
-                                  Work meanwhile) {
+  __device__ void add_tile(const Problem<C>& problem, const Stage& stage, const typename Rows::Queries& queries,
+                           int first_row, bool masked, const MaskWords<Rows::kMaskWords> (&visible)[2], Rows& rows,
+                           Work meanwhile) const {
+    const Operand narrow(query_tile.address(first_row, 0), 16, query_tile.kGroupBytes, true);
     const Operand keys(stage.keys.address(0, 0), 16, Head::kGroupBytes, true);
     const Operand values(stage.values.address(0, 0), Head::kChunkBytes, Head::kGroupBytes, true);
     fence_async_proxy();
     wgmma_begin(rows.scores);
 #pragma unroll
-    for (int k = 0; k < Rows::kQuerySteps; ++k)
-      wgmma<typename C::Math, C::kTileTokens, false>(rows.scores, queries[k], keys.at(Head::step_offset(k)), k > 0);
+    for (int k = 0; k < Rows::kQuerySteps; ++k) {
+      const u64 b = keys.at(Head::step_offset(k));
+      if constexpr (kHoldsQueries) {
+        wgmma<typename C::Math, C::kTileTokens, false>(rows.scores, queries[k], b, k > 0);
+      } else {
+        wgmma<typename C::Math, C::kTileTokens, false>(rows.scores, narrow.at(query_tile.step_offset(k)), b, k > 0);
+      }
+    }
     wgmma_commit();
     meanwhile();
     wgmma_wait(rows.scores);

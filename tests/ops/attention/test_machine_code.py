@@ -5,10 +5,17 @@ import re
 
 import pytest
 
+from rtkernels.debug.lint import _successors
 from rtkernels.debug.sass import disassemble
 from rtkernels.ops.attention.config import FP8, GROUPED_KERNELS, LATENT_KERNELS
 
 KERNELS = {key: kernels for key, kernels in (GROUPED_KERNELS | LATENT_KERNELS).items() if key[2] != 96}
+WITH_WGMMAS = {
+    f"{name} {key}": getattr(kernels, name)
+    for key, kernels in KERNELS.items()
+    for name in ("hopper", "short")
+    if getattr(kernels, name)
+}
 
 
 @pytest.mark.parametrize("key", KERNELS, ids=str)
@@ -37,3 +44,40 @@ def test_descriptors_are_legal_and_stay_in_uniform_registers(key):
         in_batch = one.opcode == "WARPGROUP.ARRIVE" or (in_batch and "gsb0" not in one.operands)
         moves += in_batch and one.name == "R2UR"
     assert moves < sum(one.name == "HGMMA" for one in code) / 2
+
+
+def written(instruction):
+    """The registers that it writes. One that writes several may be said to write just the first."""
+    found = re.match(r"(?:!?P\w, )?R(\d+),", instruction.operands)
+    if not found or instruction.name in ("WARPSYNC", "NANOSLEEP", "BAR"):
+        return range(0)
+    count = 4 if re.search(r"\.128|^LDSM.*\.4$", instruction.opcode) else 1
+    return range(int(found[1]), int(found[1]) + count)
+
+
+@pytest.mark.parametrize("name", WITH_WGMMAS)
+def test_operands_in_registers_last_from_tile_to_tile(name):
+    """NVRTC 13.0 can reuse the registers of queries that the next tile still needs. .ci/run tests that version too."""
+    listing = disassemble(WITH_WGMMAS[name].kernel._program.binary("sm_90a").cubin)
+    (kernel,), code, before = listing.kernels, listing.code, collections.defaultdict(list)
+    for at in range(len(code)):
+        for after, _ in _successors(listing, kernel, at, ()):
+            before[after].append(at)
+    writes = [written(one) for one in code]
+
+    def last_writers(at, register):
+        pending, seen = [at], set()
+        while pending:
+            for earlier in set(before[pending.pop()]) - seen:
+                seen.add(earlier)
+                if register in writes[earlier]:
+                    yield code[earlier].name
+                else:
+                    pending.append(earlier)
+
+    for at, one in enumerate(code):
+        if one.name == "HGMMA" and (a := re.match(r"R\d+, R(\d+)", one.operands)):
+            for register in range(int(a[1]), int(a[1]) + 4):
+                writers = set(last_writers(at, register))
+                is_query, is_weight = writers == {"LDSM"}, writers and writers <= {"F2FP", "MOV", "IMAD"}
+                assert is_query or is_weight, f"R{register} of {one.opcode} {one.operands} comes from {writers}"
