@@ -123,6 +123,7 @@ class GraphStepper(Stepper):
         try:
             graph.capture_begin(self.pool, capture_error_mode="thread_local")
             emitted = self.batch.step(budget)
+            graph.capture_end()  # not left to `finally`, which a Ctrl-C can cut short
         finally:
             if torch.cuda.is_current_stream_capturing():
                 graph.capture_end()
