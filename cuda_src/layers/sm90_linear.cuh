@@ -200,9 +200,9 @@ __global__ void __launch_bounds__(kConsumers* kWarpgroup + kWarp, 1)
   }
   __syncwarp();
   pdl_wait();
-  sync_cluster();
+  gridDim.x == 1 ? __syncthreads() : sync_cluster();
   args.activation == kNotGated ? block.template finish<1>(args) : block.template finish<2>(args);
-  leave_cluster();
+  if (gridDim.x > 1) leave_cluster();
 }
 
 }  // namespace rtkernels::layers

@@ -212,4 +212,5 @@ runpy.run_module("examples.bugs.shared_race", None, "__main__")"""
     @pytest.mark.parametrize("tool", TOOLS)
     def test_every_kernel_and_a_whole_step_are_clean(self, tool):
         result = python("-m", "rtkernels", "sanitize", "--tool", tool, "--", *WORKLOAD)
-        assert (result.returncode, result.stdout) == (0, f"never launched: []\n{tool}: 0 findings\n"), result.stderr
+        clean = f"never launched: []\n{tool}: 0 findings\n"
+        assert (result.returncode, result.stdout) == (0, clean), result.stdout + result.stderr
