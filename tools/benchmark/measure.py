@@ -5,7 +5,7 @@ import importlib
 import itertools
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -65,19 +65,19 @@ class Time(float):
 def device_us(work: Callable[[], object], calls: int = 50, replays: int = 15) -> Time:
     """The median over replays of a graph of `calls` calls. Each still waits for the one before it."""
     graphs = []
-    for pdl in (True, False):
-        earlier = rk.set_pdl(pdl)
-        try:
-            with timing_stream() as stream:
-                work()
+    with timing_stream() as stream:
+        work()
+        for pdl in (True, False):
+            earlier = rk.set_pdl(pdl)
+            try:
                 with rk.capture() as graph:
                     for _ in range(calls):
                         work()
-        finally:
-            rk.set_pdl(earlier)
-        graphs.append(graph)
-    taken, taken_without = (replay_us(graph.replay, stream, replays) / calls for graph in graphs)
-    (result := Time(taken)).without_pdl = taken_without
+            finally:
+                rk.set_pdl(earlier)
+            graphs.append(graph)
+    taken, taken_without = replay_us_of_each([graph.replay for graph in graphs], stream, replays)
+    (result := Time(taken / calls)).without_pdl = taken_without / calls
     return result
 
 
@@ -92,13 +92,17 @@ def torch_us(torch: Any, work: Callable[[], object], calls: int = 10, replays: i
 
 
 def replay_us(replay: Callable[[], object], stream: Any, replays: int) -> float:
-    events = [rk.Event(timing=True) for _ in range(replays + 1)]
-    for _ in range(3):
-        replay()
-    for event in events:
+    return replay_us_of_each([replay], stream, replays)[0]
+
+
+def replay_us_of_each(rivals: Sequence[Callable[[], object]], stream: Any, replays: int) -> list[float]:
+    """They take turns, as the GPU lowers its clock under a long load."""
+    turns = [(replay, rk.Event(timing=True)) for _ in range(3 + replays) for replay in rivals]
+    for replay, event in turns:
         replay()
         event.record(stream)
-    return 1e3 * statistics.median(start.elapsed_ms(end) for start, end in itertools.pairwise(events))
+    times = [1e3 * start.elapsed_ms(end) for (_, start), (_, end) in itertools.pairwise(turns)]
+    return [statistics.median(times[-replays * len(rivals) + at :: len(rivals)]) for at in range(len(rivals))]
 
 
 def host_us(
