@@ -12,7 +12,7 @@ import rtkernels.torch as rkt
 from rtkernels.ops.layers.base import PIECE
 from rtkernels.ops.layers.linear import MAX_WIDTH
 
-_MOST_TOKENS = 64
+_MOST_TOKENS = 96
 """At 128 cuBLAS is as fast or faster."""
 
 
