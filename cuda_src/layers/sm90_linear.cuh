@@ -85,8 +85,7 @@ struct LinearBlock {
   }
 
   // By a warpgroup, for its 64 rows.
-  __device__ void consume(int consumer, int steps) {
-    float sum[kTokens / 2] = {};
+  __device__ void consume(int consumer, int steps, float (&sum)[kTokens / 2]) {
     RingPosition<kSlots> ring;
 #pragma unroll 1
     for (int step = 0; step < steps; ++step, ring.advance()) {
@@ -104,9 +103,10 @@ struct LinearBlock {
       wgmma_wait(sum);
       free[ring.slot].arrive();
     }
+  }
 
-    // The sums take the ring's place, turned so that a token's features lie side by side.
-    sync_some<kConsumers * kWarpgroup>(1);
+  // The sums take the ring's place, turned so that a token's features lie side by side.
+  __device__ void publish(const float (&sum)[kTokens / 2]) {
 #pragma unroll
     for (int i = 0; i < kTokens / 2; ++i)
       sums[i / 4 * 8 + lane_id() % 4 * 2 + i % 2][16 * warp_id() + i / 2 % 2 * 8 + lane_id() / 4] = sum[i];
@@ -193,16 +193,18 @@ __global__ void __launch_bounds__(kConsumers* kWarpgroup + kWarp, 1)
 
   const int first = args.steps * blockIdx.x / gridDim.x, end = args.steps * (blockIdx.x + 1) / gridDim.x;
   const int warpgroup = __shfl_sync(kAllLanes, threadIdx.x / kWarpgroup, 0);
+  float sum[kTokens / 2] = {};
   if (warpgroup < kConsumers) {
-    block.consume(warpgroup, end - first);
+    block.consume(warpgroup, end - first, sum);
   } else if (lane_id() == 0) {
     block.produce(args, weights, x, first, end);
   }
-  __syncwarp();
+  __syncthreads();
+  if (warpgroup < kConsumers) block.publish(sum);
   pdl_wait();
-  gridDim.x == 1 ? __syncthreads() : sync_cluster();
+  sync_cluster();
   args.activation == kNotGated ? block.template finish<1>(args) : block.template finish<2>(args);
-  if (gridDim.x > 1) leave_cluster();
+  leave_cluster();
 }
 
 }  // namespace rtkernels::layers
