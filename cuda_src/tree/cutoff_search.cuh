@@ -29,7 +29,7 @@ template <int kThreads, int kNodes, int kPool>
 struct CutoffSearch {
   static_assert(kNodes <= 2049 && kPool <= 8192, "PathCode and Step have room for no more");
   static constexpr int kPhases = 2 * 12;  // 11 non-zero ranks, and a round that finds nothing
-  static constexpr int kAttempts = 8, kCrowd = 96;
+  static constexpr int kAttempts = 8, kCrowd = 192;
   static constexpr int kLanes = kNodes <= 129 ? 4 : 1;  // that share a chain: small trees have lanes to spare
   static constexpr int kBatch = 4;                      // nodes of a chain that a lane writes at once
 
@@ -42,7 +42,7 @@ struct CutoffSearch {
   double greedy[2 * kMaxDepth];                     // the all-zero path's at each depth, then infinity
   Estimate estimate;
   int added[kPhases];  // slots taken in each phase of an expansion
-  int crowded;         // whether a bucket holds more than kCrowd
+  int crowded;         // whether a bucket that the tree needs holds more than kCrowd
 
   union {
     CutoffEstimator estimator;
@@ -273,9 +273,9 @@ struct CutoffSearch {
   // Numbers the best `size` slots: a bucket sort by cost, then a count of who comes first inside each bucket. So far
   // bucket_end holds the buckets' sizes, and node_of each slot's place in its bucket.
   __device__ void sort(int count, int size, Buckets buckets) {
-    const int in_bucket = bucket_end[threadIdx.x];
-    if (in_bucket > kCrowd) atomicOr(&crowded, 1);
-    bucket_end[threadIdx.x] = block_exclusive_sum(in_bucket, warp_totals) + in_bucket;
+    const int in_bucket = bucket_end[threadIdx.x], in_earlier = block_exclusive_sum(in_bucket, warp_totals);
+    if (in_bucket > kCrowd && in_earlier < size) atomicOr(&crowded, 1);
+    bucket_end[threadIdx.x] = in_earlier + in_bucket;
     __syncthreads();
     if (crowded) return merge_sort(count, size);
     const auto bucket_begin = [&](int bucket) { return bucket > 0 ? bucket_end[bucket - 1] : 0; };
