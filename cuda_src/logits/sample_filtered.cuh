@@ -43,8 +43,9 @@ __global__ void __launch_bounds__(kThreads, 6) survey_tiles(Array<const T> logit
   const float heat = temperature(place.request);
   const Filter filter = filters(place.request, axes.vocab);
   if (heat == 0 || !filter.any()) {
-    const Winner winner = heat == 0 ? argmax_of_tile(row, first)
-                                    : draw_from_run(row, tile_first, 1, heat, noise.of_row(row_index, place));
+    const Winner winner = heat == 0
+                              ? argmax_of_tile(row, first)
+                              : draw_from_run(row, tile_first, 1, heat, [&] { return noise.of_row(row_index, place); });
     if (lane_id() == 0) survey.winners.data[tile] = winner;
     return;
   }

@@ -46,19 +46,21 @@ __device__ Winner draw_from_quad(const Row<T>& row, int first, float temperature
 
 // By one warp, for a *run* of up to four tiles from token `first` on, which share the fixed costs. Its packs count from
 // token 0, aligned or not, as each quad of tokens shares a call of the generator.
-template <class T>
-__device__ Winner draw_from_run(const Row<T>& row, int first, int tiles, float temperature, RowNoise noise) {
+template <class T, class FindNoise>
+__device__ Winner draw_from_run(const Row<T>& row, int first, int tiles, float temperature, FindNoise find_noise) {
   constexpr int kQuads = kTileLoads * kPack / 4;
   const auto start = [&](int lane, u32 quad) { return first + lane * kPack + quad / 2 * kTileStep + quad % 2 * 4; };
+  Pack<T> packs[kTileLoads];
+  row.load(start(lane_id(), 0), kTileStep, packs);
+  const RowNoise noise = find_noise();  // its loads overlap the first tile's
 
   // Bound each quad's scores by its greatest logit with its luckiest word. That costs a fraction of the four scores.
   float greatest = -infinity(), second = -infinity();
   int likeliest = 0;
 #pragma unroll 1
   for (int done = 0; done < tiles * kQuads; done += kQuads) {
-    Pack<T> packs[kTileLoads];
     const int from = start(lane_id(), done);
-    row.load(from, kTileStep, packs);
+    if (done > 0) row.load(from, kTileStep, packs);
 #pragma unroll
     for (int i = 0; i < kQuads; ++i) {
       const u32 luckiest = noise.of_quad(from + i / 2 * kTileStep + i % 2 * 4).least();
@@ -97,7 +99,7 @@ __global__ void __launch_bounds__(kThreads, 5) sample_tiles(Array<const T> logit
 
   Winner winner;
   if (const float heat = temperature(place.request); heat > 0) {
-    winner = draw_from_run(row, first, run, heat, noise.of_row(row_index, place));
+    winner = draw_from_run(row, first, run, heat, [&] { return noise.of_row(row_index, place); });
   } else {
     winner = argmax_of_tile(row, first + lane_id() * kPack, run);
   }
