@@ -15,8 +15,10 @@ MAX_SPLITS = 255
 """A plan has room for this many, so that its shape is the same on every GPU."""
 
 _BUSY_ENOUGH = 0.95
-_MOST_SHORT_TILES = {8: 11, 6: 11, 4: 11, 3: 11, 2: 16, 1: 16}
+_MOST_SHORT_TILES = {8: 11, 6: 11, 4: 14, 3: 14, 2: 20, 1: 20}
 """For one block, by the blocks in a cluster. Past this, the planned kernel's faster loop repays its fixed cost."""
+_MOST_FULL_TILES = 6
+"""The same, where a KV head has rows for both warpgroups, so that arithmetic and not memory sets the pace."""
 
 _MASK = Struct("attention/mask.cuh", f"Mask<{GROUPED}>", tree=ARRAY, words="int32", window="int32", lookahead="int32")
 _DIVISOR = Struct("attention/schedule.cuh", "Divisor", value="int32", multiplier="uint32", shift="uint32")
@@ -88,9 +90,10 @@ class Grid(NamedTuple):
     def for_short(cls, requests: int, nodes: int, heads: Heads, tokens: int, device: Device) -> "Grid | None":
         """For the kernel that splits each row tile evenly among a cluster, if no block can get many of the `tokens`."""
         units, tiles = heads.row_tiles(nodes) * (heads.kv or 1), -(-tokens // SHORT_TILE_TOKENS)
+        is_full = nodes * heads.group > heads.tiling.rows // 2
         for ranks, most_tiles in _MOST_SHORT_TILES.items():
             if requests * units * ranks <= device.sms_for_clusters(ranks) and ranks < 2 * tiles:
-                return cls(1, units, ranks) if tiles <= ranks * most_tiles else None
+                return cls(1, units, ranks) if tiles <= ranks * (_MOST_FULL_TILES if is_full else most_tiles) else None
         return None
 
     def batch(self, call: Call, sizes: Operand | None, mask: Filled, nodes: int, heads: Heads, capacity: int) -> Filled:
