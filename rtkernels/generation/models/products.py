@@ -12,13 +12,14 @@ import rtkernels.torch as rkt
 from rtkernels.ops.layers.base import PIECE
 from rtkernels.ops.layers.linear import MAX_WIDTH
 
-_MOST_TOKENS = 96
-"""At 128 cuBLAS is as fast or faster."""
+_MOST_TOKENS, _MOST_GATED_TOKENS = 96, 128
+"""Past these cuBLAS is as fast or faster. A gated product saves a launch too."""
 
 
 def product(x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str | None = None) -> Tensor:
     """As `rtkernels.linear`, for any shapes. Nothing may write `weight` during a step."""
-    if x.numel() <= _MOST_TOKENS * x.shape[-1] and _streams_well(weight):
+    most_tokens = _MOST_GATED_TOKENS if activation else _MOST_TOKENS
+    if x.numel() <= most_tokens * x.shape[-1] and _streams_well(weight):
         return rkt.linear(x.contiguous(), weight, bias, activation=activation, constant_weight=True)
     result = torch.nn.functional.linear(x, weight, bias)
     return result if activation is None else rkt.gated_activation(result, activation=activation)
