@@ -30,6 +30,10 @@ class Work:
         return [*self.arrays, *self.results] if self.results else self.arrays
 
 
+class Graph(Replay):
+    """A graph that the other library captured, and replays."""
+
+
 class Allocation:
     """The memory of one tensor and its views, until its allocator takes it back."""
 

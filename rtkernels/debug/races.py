@@ -40,7 +40,12 @@ class RaceCheck(Observer):
         """The open `disjoint` blocks: a span of addresses and its group."""
 
     def after(self, work: Work, stream: Stream, written: Sequence[Buffer]) -> None:
-        who = Who(work.site, stream.handle, False) if isinstance(work, foreign.Work) else issued(work.name, stream)
+        if isinstance(work, foreign.Work):
+            who = Who(work.site, stream.handle, False)
+        elif isinstance(work, foreign.Graph):
+            who = Who(site_of(work.name), stream.handle, False)
+        else:
+            who = issued(work.name, stream)
         self.add(
             who, work.accesses(), stream, foreign.capture_of(work, stream), work if isinstance(work, Replay) else None
         )

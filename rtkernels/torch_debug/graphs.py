@@ -14,11 +14,10 @@ from rtkernels.debug.ordering import Use
 from rtkernels.debug.races import RaceCheck, Who
 from rtkernels.errors import CudaError
 from rtkernels.runtime.observers import observers
-from rtkernels.runtime.submit import Replay
 from rtkernels.torch_debug.hooks import current_stream, wrap
 
 
-class _Graph(Replay):
+class _Graph(foreign.Graph):
     def __init__(self) -> None:
         super().__init__()
         self.borrowed: dict[foreign.Allocation, Use] = {}

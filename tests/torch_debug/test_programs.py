@@ -66,6 +66,12 @@ def test_a_planted_bug_is_found_and_its_twin_is_clean(name):
     assert_clean(checked(lambda: BUGS[name](True)))
 
 
+def test_a_replays_race_is_certain_beside_cupy_too():
+    pytest.importorskip("cupy")
+    (finding,) = checked(lambda: BUGS["input_copied_beside_a_replay"](False)).findings
+    assert finding.certain
+
+
 @pytest.mark.parametrize("name", BUGS)
 def test_the_same_under_inference_mode(name):
     with torch.inference_mode():
