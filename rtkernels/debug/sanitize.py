@@ -11,7 +11,7 @@ from xml.etree.ElementTree import Element, ParseError, XMLPullParser
 from rtkernels.debug import preloading
 from rtkernels.debug.source_lines import Index, Stack, stack_of
 from rtkernels.debug.supervised import Supervised
-from rtkernels.debug.toolkit import require_tool
+from rtkernels.debug.toolkit import MENDS, require_tool
 
 TOOLS = ("memcheck", "racecheck", "synccheck", "initcheck")
 KERNELS_OF = {
@@ -41,6 +41,7 @@ _TOOL_OPTIONS = {
 }
 _RESERVED = ("--tool", "--xml", "--save", "--log-file", "--prefix", "--quiet", "-q")
 _RACE = "Race on shared memory"
+_CRASH = "failed to handle a hardware exception."
 _AFTER_A_FAULT = ("700", "710", "714", "715", "716", "717", "718", "719")
 """The statuses that every CUDA call returns once a kernel has faulted."""
 
@@ -100,6 +101,9 @@ def sanitize(
             status = run.wait(spared=("compute-sanitiz", "TreeLauncher"))  # they would die with the XML unwritten
         records, remarks = (path.read_text(errors="replace") if path.exists() else "" for path in (xml, log))
         hidden = [where for name, where in _POOLED.items() if (said / name).exists()]
+    if skip and tool == "racecheck":
+        why = f"Version 13.0 does that when --skip leaves out a Hopper kernel; {MENDS['compute-sanitizer']}"
+        remarks = remarks.replace(_CRASH, f"{_CRASH} {why}")
     report = read_report(records, remarks, status)
     report.notes.extend(f"Not seen: {_NEED_BOUNDS[tool]}, {where}." for where in hidden)
     report.notes.extend(f"Not seen: the kernels that --skip {name} left out." for name in skip)

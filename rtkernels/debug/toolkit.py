@@ -5,17 +5,17 @@ import shutil
 from importlib import metadata
 from pathlib import Path
 
-_TOOLKIT = "install the CUDA toolkit, and put its bin folder on PATH"
+_WHEELS = {"compute-sanitizer": "nvidia-cuda-sanitizer-api", "nvdisasm": "nvidia-cuda-nvdisasm"}
 MENDS = {
-    "compute-sanitizer": _TOOLKIT,
-    "cuda-gdb": _TOOLKIT,
+    "compute-sanitizer": "pip install -U nvidia-cuda-sanitizer-api, as the sanitize extra does",
+    "cuda-gdb": "install the CUDA toolkit, and put its bin folder on PATH",
     "nvdisasm": "pip install nvidia-cuda-nvdisasm, as the lint extra does",
 }
 
 
 def find_tool(name: str) -> str | None:
     # The wheel comes first, as a system toolkit may be too old for what NVRTC's wheel emits.
-    if name == "nvdisasm" and (path := _in_wheel("nvidia-cuda-nvdisasm", name)):
+    if name in _WHEELS and (path := _in_wheel(_WHEELS[name], name)):
         return path
     return shutil.which(name) or shutil.which(name, path=Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "bin"))
 

@@ -78,6 +78,13 @@ def test_only_a_finished_check_is_clean():
 # The command, with a sanitizer that plays a recording
 
 
+@pytest.fixture
+def no_wheel(tmp_path, monkeypatch):
+    """An empty installation comes before the real one, so the sanitizer is looked for on PATH."""
+    (tmp_path / "nvidia_cuda_sanitizer_api-0.dist-info").mkdir()
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+
+
 def player(folder, name, then):
     code = f"""
 options = dict(word.partition("=")[::2] for word in sys.argv)
@@ -89,12 +96,12 @@ print(*sys.argv[1:], flush=True)
 
 
 @pytest.mark.parametrize(("name", "own", "status"), [("clean", 0, 0), ("clean", 3, 1), ("race_hazards", 0, 1)])
-def test_exit_status(tmp_path, name, own, status):
+def test_exit_status(tmp_path, no_wheel, name, own, status):
     got, report = as_json("sanitize", "--", "true", PATH=player(tmp_path, name, f"sys.exit({own})"))
     assert (got, report["status"], len(report["findings"])) == (status, own, name != "clean")
 
 
-def test_the_text_report_and_the_sanitizers_arguments(tmp_path):
+def test_the_text_report_and_the_sanitizers_arguments(tmp_path, no_wheel):
     words = ["--tool", "racecheck", "--option=--print-limit=5", "--", "true", "--json", "--", "x"]
     output = python("-m", "rtkernels", "sanitize", *words, PATH=player(tmp_path, "race_hazards", "")).stdout
     assert "--tool=racecheck" in output and "--print-limit=5 true --json -- x\n" in output
@@ -103,26 +110,36 @@ def test_the_text_report_and_the_sanitizers_arguments(tmp_path):
     assert "at /src/examples/bugs/shared_race.cuh:8" in output and output.endswith("racecheck: 1 finding\n")
 
 
-def test_skipped_kernels_are_excluded_and_owned_up_to(tmp_path):
+def test_skipped_kernels_are_excluded_and_owned_up_to(tmp_path, no_wheel):
     words = ["--skip", "vendor", "--skip", "my_gemm", "--", "true"]
     output = python("-m", "rtkernels", "sanitize", *words, PATH=player(tmp_path, "clean", "")).stdout
     assert "--kernel-name-exclude kns=nvjet " in output and "--kernel-name-exclude kns=my_gemm true\n" in output
     assert output.endswith("Not seen: the kernels that --skip my_gemm left out.\nmemcheck: 0 findings\n")
 
 
-def test_a_pool_that_hides_overruns_is_owned_up_to_and_the_users_sitecustomize_still_runs(tmp_path):
+def test_an_old_sanitizers_crash_in_a_skipped_kernel_names_the_mend(tmp_path, no_wheel):
+    crash = "========= Internal Sanitizer Error: The Sanitizer failed to handle a hardware exception."
+    path = player(tmp_path, "clean", f"print({crash!r}, file=open(options['--log-file'], 'a'))")
+    status, report = as_json("sanitize", "--tool", "racecheck", "--skip", "vendor", "--", "true", PATH=path)
+    assert status == 2 and "pip install -U nvidia-cuda-sanitizer-api" in report["error"]
+
+
+def test_the_wheels_sanitizer_comes_first_and_a_command_without_cuda_is_not_clean(tmp_path):
+    status, report = as_json("sanitize", "--", sys.executable, "-c", "", PATH=player(tmp_path, "clean", ""))
+    assert status == 2 and "never used CUDA" in report["error"]
+
+
+def test_a_pool_that_hides_overruns_is_owned_up_to_and_the_users_sitecustomize_still_runs(tmp_path, no_wheel):
     (tmp_path / "cupy.py").write_text("")
     (tmp_path / "sitecustomize.py").write_text("MINE = 7")
     path = player(tmp_path, "clean", "sys.exit(os.spawnv(os.P_WAIT, sys.argv[-3], sys.argv[-3:]))")
     command = [sys.executable, "-c", "import cupy, sitecustomize; exit(sitecustomize.MINE)"]
-    _, report = as_json(
-        "sanitize", "--", *command, PATH=path, PYTHONPATH=f"{tmp_path}:{os.environ.get('PYTHONPATH', '')}"
-    )
+    _, report = as_json("sanitize", "--", *command, PATH=path)
     assert report["status"] == 7
     assert report["notes"] == ["Not seen: an overrun from one array into the next, for arrays in CuPy's pool."]
 
 
-def test_ctrl_c_is_passed_on_and_the_report_still_comes(tmp_path, monkeypatch):
+def test_ctrl_c_is_passed_on_and_the_report_still_comes(tmp_path, no_wheel, monkeypatch):
     monkeypatch.setenv("PATH", player(tmp_path, "trap", "sys.exit(os.spawnv(os.P_WAIT, sys.argv[-3], sys.argv[-3:]))"))
     assert "1 finding; the command exited with status 7" in interrupted_server("memcheck", "")
 
@@ -137,7 +154,7 @@ def test_ctrl_c_is_passed_on_and_the_report_still_comes(tmp_path, monkeypatch):
         (["--option=--save=x", "--", sys.executable], "--option is '--save=x'"),
     ],
 )
-def test_a_check_that_cannot_run(tmp_path, args, message):
+def test_a_check_that_cannot_run(tmp_path, no_wheel, args, message):
     status, report = as_json("sanitize", *args, PATH=tmp_path, CUDA_HOME=tmp_path)
     assert status == 2 and message in report["error"]
 
@@ -198,10 +215,6 @@ for rows in (1, 64, 512):
 runpy.run_module("examples.bugs.shared_race", None, "__main__")"""
         _, report = as_json("sanitize", "--tool", "racecheck", "--skip", "vendor", "--", sys.executable, "-c", code)
         assert [finding["kernel"] for finding in report.get("findings", ())] == ["reverse"], report
-
-    def test_a_command_that_never_uses_cuda_is_not_clean(self):
-        status, report = as_json("sanitize", "--", sys.executable, "-c", "")
-        assert status == 2 and "never used CUDA" in report["error"]
 
     def test_a_server_is_reported_on_after_ctrl_c(self):
         output = interrupted_server(
