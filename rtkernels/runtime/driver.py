@@ -32,6 +32,8 @@ _FORKED = (
 _FAULTS = ("ILLEGAL_", "MISALIGNED_", "LAUNCH_FAILED", "ASSERT", "INVALID_PC", "HARDWARE_STACK")
 _NOT_READY = cu.CUresult.CUDA_ERROR_NOT_READY
 _SPIN_SECONDS = 2e-3
+_UNDER_SANITIZER = "NV_SANITIZER_INJECTION_PORT_BASE" in os.environ
+"""compute-sanitizer takes no query for a wait, and would see races between work that the host has put in order."""
 
 _started_in: int | None = None
 
@@ -73,6 +75,8 @@ def finished(query: Callable[[Any], tuple[Any]], raw: Any) -> bool:
     (status,) = query(raw)
     if status is not _NOT_READY and status:
         raise error(status, "waiting for the GPU")
+    if _UNDER_SANITIZER and not status:
+        call(cu.cuEventSynchronize if query is cu.cuEventQuery else cu.cuStreamSynchronize, raw)
     return not status
 
 

@@ -184,6 +184,16 @@ class TestOnTheGpu:
         clean = {"tool": tool, "status": 0, "findings": [], "notes": []}
         assert as_json("sanitize", "--tool", tool, "--", *bug(name, "--fixed")) == (0, clean)
 
+    @pytest.mark.parametrize("wait", ["", "first.synchronize()", "rk.Event().record(first).synchronize()"])
+    def test_memory_is_another_streams_only_after_a_wait(self, wait):
+        code = f"""import rtkernels as rk
+first, second = rk.Stream(), rk.Stream()
+tokens = rk.sample_tokens(rk.to_device([[1, 2]], "float32"), stream=first)
+{wait}
+tokens.fill(0, second).numpy()"""
+        _, report = as_json("sanitize", "--option=--track-stream-ordered-races=all", "--", sys.executable, "-c", code)
+        assert [finding["problem"] for finding in report["findings"]] == ["Use-before-alloc race"] * (not wait)
+
     def test_an_overrun_that_torchs_allocator_would_hide(self):
         pytest.importorskip("triton")
         status, report = as_json("sanitize", "--", *bug("triton_overrun"))
