@@ -35,8 +35,7 @@ _OPTIONS = {"--strip-paths": "no", "--show-backtrace": "device", "--print-limit"
 _TOOL_OPTIONS = {
     # Without a gap, an overrun into the next allocation is a valid access.
     "memcheck": {"--padding": "256"},
-    # The default report, "analysis", names no thread. It is also made only when the host blocks in a CUDA wait, so a
-    # program that polls, as rtkernels does, would be told that it has no race.
+    # The default report, "analysis", names no thread.
     "racecheck": {"--racecheck-report": "hazard", "--print-limit": "1000"},
 }
 _RESERVED = ("--tool", "--xml", "--save", "--log-file", "--prefix", "--quiet", "-q")
@@ -87,6 +86,8 @@ def sanitize(
         if name in _RESERVED or not name.startswith("-"):
             raise ValueError(f"--option is {option!r}; it should be --NAME or --NAME=VALUE, and none of {_RESERVED}")
     defaults = [f"{k}={v}" for k, v in (_OPTIONS | _TOOL_OPTIONS.get(tool, {})).items() if k not in given]
+    if "--racecheck-report" in given and "--force-blocking-launches" not in given:
+        defaults.append("--force-blocking-launches")  # without which the analysis can come out empty
     for text in (text for name in skip for text in KERNELS_OF.get(name, [name])):
         if not re.fullmatch(r"\w+", text):
             raise ValueError(f"--skip is {text!r}; it should be {', '.join(KERNELS_OF)} or a part of a kernel's name")

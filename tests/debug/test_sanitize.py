@@ -184,6 +184,10 @@ class TestOnTheGpu:
         clean = {"tool": tool, "status": 0, "findings": [], "notes": []}
         assert as_json("sanitize", "--tool", tool, "--", *bug(name, "--fixed")) == (0, clean)
 
+    def test_racechecks_other_report_finds_it_too(self):
+        words = ["--tool", "racecheck", "--option=--racecheck-report=analysis", "--", *bug("shared_race")]
+        assert [finding["kernel"] for finding in as_json("sanitize", *words)[1]["findings"]] == ["reverse"]
+
     @pytest.mark.parametrize("wait", ["", "first.synchronize()", "rk.Event().record(first).synchronize()"])
     def test_memory_is_another_streams_only_after_a_wait(self, wait):
         code = f"""import rtkernels as rk
