@@ -83,6 +83,11 @@ struct Barrier {
   }
 };
 
+// Has the L2 cache fetch a stretch of memory. Its start and its length are multiples of 16 bytes.
+__device__ inline void prefetch_bytes(const void* from, int bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes) : "memory");
+}
+
 struct alignas(64) TensorMap {
   u64 opaque[16];
 

@@ -2,6 +2,7 @@
 //
 //   in      `weights` describes W as [half][feature][k], where a gated product has two halves, gate and up, and `x`
 //           describes [token][k]. A box of either is kDepth deep. bias [halves * features], or null
+//           `ahead` holds some rows of the next product's W, or none, for L2 to fetch
 //   out     [tokens, features]: the product plus the bias, rounded; or activation(gate), rounded, times up
 //   launch  (splits, tiles) blocks of kConsumers warpgroups and a warp, in clusters of `splits`, from 1 to 3
 //   order   a block sums its share of k in order, and the shares are added in order, so the bits never depend on timing
@@ -10,6 +11,7 @@
 // The weights are the tensor cores' 64-row operand, and the tokens their columns. A cluster takes one tile of W's rows,
 // and each of its blocks a share of k, which a producer warp streams through a ring of slots. The ring takes nearly all
 // of an SM's shared memory, and is filled before the PDL wait, so DRAM works while the small kernel before it does.
+// While the shares are added it would idle again, so then it fetches the rows `ahead`.
 #pragma once
 
 #include <rtkernels/pdl.cuh>
@@ -26,7 +28,8 @@ constexpr int kLeadSteps = 4;  // about as long as the next kernel takes to star
 template <class T>
 struct Linear {
   Array<T> out;
-  Array<const T> bias;
+  Array<const T> bias, ahead;
+  int ahead_rows, ahead_row_bytes;
   int tokens, features, tile_features;
   int steps;       // of kDepth, along all of k
   int slot_bytes;  // of both boxes
@@ -110,6 +113,14 @@ struct LinearBlock {
 #pragma unroll
     for (int i = 0; i < kTokens / 2; ++i)
       sums[i / 4 * 8 + lane_id() % 4 * 2 + i % 2][16 * warp_id() + i / 2 % 2 * 8 + lane_id() / 4] = sum[i];
+  }
+
+  // By a warp of each block. Any sooner, and it would compete with the cluster's own last loads.
+  __device__ static void fetch_ahead(const Linear<T>& args) {
+    const int blocks = gridDim.x * gridDim.y, block = blockIdx.y * gridDim.x + blockIdx.x;
+#pragma unroll 1
+    for (int row = lane_id() * blocks + block; row < args.ahead_rows; row += kWarp * blocks)
+      prefetch_bytes(args.ahead.at(row), args.ahead_row_bytes);
   }
 
   // By all threads of the cluster. A thread keeps to one quad of features, and takes kBatch tokens at a time.
@@ -203,6 +214,7 @@ __global__ void __launch_bounds__(kConsumers* kWarpgroup + kWarp, 1)
   if (warpgroup < kConsumers) block.publish(sum);
   pdl_wait();
   sync_cluster();
+  if (warpgroup == kConsumers) block.fetch_ahead(args);
   args.activation == kNotGated ? block.template finish<1>(args) : block.template finish<2>(args);
   leave_cluster();
 }

@@ -53,6 +53,10 @@ struct Barrier {
   }
 };
 
+inline void prefetch_bytes(const void* from, int bytes) {
+  emulator::require(from && (reinterpret_cast<unsigned long>(from) | bytes) % 16 == 0, "a prefetch is misaligned");
+}
+
 // As driver.py encodes it: four axes of 16-bit elements, and boxes whose rows are 128 bytes.
 struct TensorMap {
   const char* data;

@@ -43,11 +43,13 @@ class FusedTarget:
         residual = self.decoder.embed_tokens(tokens)
         x = _norm(self.layers[0].input_layernorm, residual)
         following = [*(layer.input_layernorm for layer in self.layers[1:]), self.decoder.norm]
+        next_weights = [*(qkv.weight for qkv in self.qkv[1:]), None]
         for index, (layer, next_norm) in enumerate(zip(self.layers, following, strict=True)):
-            q = self._store_keys(index, product(x, *self.qkv[index]), attention)
-            x = _apply(layer.self_attn.o_proj, attention.attend(index, q).flatten(2))
+            o, gate_up, down = layer.self_attn.o_proj, self.gate_up[index], layer.mlp.down_proj
+            q = self._store_keys(index, product(x, *self.qkv[index], then=o.weight), attention)
+            x = _apply(o, attention.attend(index, q).flatten(2), then=gate_up.weight)
             x = _norm(layer.post_attention_layernorm, x, residual)
-            x = _apply(layer.mlp.down_proj, product(x, *self.gate_up[index], self.activation))
+            x = _apply(down, product(x, *gate_up, self.activation, then=down.weight), then=next_weights[index])
             x = _norm(next_norm, x, residual)
             if index in attention.layer_outputs:  # as transformers gives them: the last one after the final norm
                 attention.layer_outputs[index] = x if layer is self.layers[-1] else residual.clone()
@@ -71,8 +73,8 @@ class FusedTarget:
         return rkt.rope_store_kv(q, k, v, *where, interleaved=self.interleaved, **norms)
 
 
-def _apply(linear: Any, x: Tensor) -> Tensor:
-    return product(x, linear.weight, linear.bias)
+def _apply(linear: Any, x: Tensor, then: Tensor | None = None) -> Tensor:
+    return product(x, linear.weight, linear.bias, then=then)
 
 
 def _norm(module: Any, x: Tensor, residual: Tensor | None = None) -> Tensor:

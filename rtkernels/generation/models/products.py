@@ -12,15 +12,19 @@ import rtkernels.torch as rkt
 from rtkernels.ops.layers.base import PIECE
 from rtkernels.ops.layers.linear import MAX_WIDTH
 
-_MOST_TOKENS, _MOST_GATED_TOKENS = 96, 128
-"""Past these cuBLAS is as fast or faster. A gated product saves a launch too."""
+_MOST_TOKENS, _MOST_CHAINED_TOKENS = 96, 128
+"""Past these cuBLAS is as fast or faster. The second is for a product that also gates, or overlaps the next one."""
 
 
-def product(x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str | None = None) -> Tensor:
-    """As `rtkernels.linear`, for any shapes. Nothing may write `weight` during a step."""
-    most_tokens = _MOST_GATED_TOKENS if activation else _MOST_TOKENS
+def product(
+    x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str | None = None, then: Tensor | None = None
+) -> Tensor:
+    """As `rtkernels.linear`, for any shapes. `then` is the next weight. Nothing may write `weight` during a step."""
+    if then is not None and not (_streams_well(then) and then.dtype == x.dtype):
+        then = None
+    most_tokens = _MOST_CHAINED_TOKENS if activation or then is not None else _MOST_TOKENS
     if x.numel() <= most_tokens * x.shape[-1] and _streams_well(weight):
-        return rkt.linear(x.contiguous(), weight, bias, activation=activation, constant_weight=True)
+        return rkt.linear(x.contiguous(), weight, bias, activation=activation, constant_weight=True, next_weight=then)
     result = torch.nn.functional.linear(x, weight, bias)
     return result if activation is None else rkt.gated_activation(result, activation=activation)
 

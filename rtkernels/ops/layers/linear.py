@@ -3,7 +3,18 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from rtkernels.dispatch.operation import Array, Call, Operation, Serves, Shape, Step, TensorMap, Variant, optional
+from rtkernels.dispatch.operation import (
+    Array,
+    Call,
+    Operand,
+    Operation,
+    Serves,
+    Shape,
+    Step,
+    TensorMap,
+    Variant,
+    optional,
+)
 from rtkernels.dispatch.run import run
 from rtkernels.dispatch.structs import ARRAY, Struct
 from rtkernels.ops.kv.aliases import may_overlap
@@ -19,6 +30,8 @@ _FILE = "layers/sm90_linear.cuh"
 _DEPTH, _NOT_GATED, _RING_BYTES = 64, -1, 224 << 10
 _MOST_ROWS = {32: 192, 64: 192, 128: 192, 256: 128}
 """Of weights in a tile, by the most tokens that a kernel takes: the sums must fit the registers."""
+_AHEAD_BYTES = 12 << 20
+"""About what DRAM can deliver between one product's last load and the next one's first."""
 
 
 def _variant(dtype: str, tokens: int, rows: int) -> Variant:
@@ -40,6 +53,9 @@ _ARGUMENTS = Struct(
     "Linear<rtkernels::bf16>",
     out=ARRAY,
     bias=ARRAY,
+    ahead=ARRAY,
+    ahead_rows="int32",
+    ahead_row_bytes="int32",
     **dict.fromkeys(("tokens", "features", "tile_features", "steps", "slot_bytes", "activation", "constant"), "int32"),
 )
 
@@ -64,9 +80,18 @@ class Tiling(NamedTuple):
         return cls(min(-(-features // (clusters * PIECE)) * PIECE, most_rows // halves), splits)
 
 
+def _rows_ahead(weight: Operand | None) -> Operand | None:
+    """Spread evenly, they spare each of the next product's blocks a part of each load."""
+    if weight is None or weight.layout.nbytes <= _AHEAD_BYTES:  # its own rings take that before their wait
+        return None
+    (rows, width), (stride, step) = weight.shape, weight.layout.strides
+    every = -(-weight.layout.nbytes // _AHEAD_BYTES)
+    return view(weight, (-(-rows // every), width), (every * stride, step))
+
+
 class Linear(Operation):
     name = "linear"
-    inputs = {"x": VALUES, "weight": VALUES, "bias": optional(VALUES)}
+    inputs = {"x": VALUES, "weight": VALUES, "bias": optional(VALUES), "next_weight": optional(VALUES)}
     outputs = {"product": VALUES}
     options = Options
     variants = tuple(_VARIANTS.values())
@@ -91,6 +116,10 @@ class Linear(Operation):
         if call.bias is not None:
             call.bias.expect(shape[:1], "one value for each row of weight")
             call.bias.expect_dtype_of(call.x)
+        if (ahead := call.next_weight) is not None:
+            check_width(ahead, "N, K", PIECE, MAX_WIDTH)
+            ahead.expect((ahead.shape[-2] or 1, ahead.shape[-1]), "as a weight is a matrix with rows")
+            ahead.expect_dtype_of(call.x)
         if (tokens := call.x.layout.size // depth) > MAX_TOKENS:
             raise ValueError(f"x holds {tokens} tokens; it should hold at most {MAX_TOKENS}. Use cuBLAS for more")
         return [(*call.x.shape[:-1], shape[0] // halves)]
@@ -117,9 +146,14 @@ class Linear(Operation):
         bucket, box_tokens = next(most for most in _MOST_ROWS if tokens <= most), -(-tokens // 8) * 8
         tiling = Tiling.choose(features, halves, steps, _MOST_ROWS[bucket], device)
         rows = tiling.features * halves
+        ahead = _rows_ahead(call.next_weight)
+        ahead_rows, ahead_width = ahead.shape if ahead else (0, 0)
         arguments = _ARGUMENTS(
             out=view(out, out.shape[1:], out.layout.strides[1:]),
             bias=call.bias,
+            ahead=ahead,
+            ahead_rows=ahead_rows,
+            ahead_row_bytes=2 * ahead_width,
             tokens=tokens,
             features=features,
             tile_features=tiling.features,
@@ -138,7 +172,7 @@ class Linear(Operation):
         return [Step(variant, grid, (arguments, *maps), tiling.splits if tiling.splits > 1 else None)]
 
     def reference(self, arrays: Sequence[Array], options: Options) -> Sequence[Array]:
-        x, weight, bias = arrays
+        x, weight, bias, _ = arrays
         return [reference.linear(x, weight, bias, options.activation)]
 
 
@@ -152,6 +186,7 @@ def linear(
     *,
     activation: str | None = None,
     constant_weight: bool = False,
+    next_weight: Any = None,
     out: Any = None,
     stream: Any = None,
     device: Any = None,
@@ -161,7 +196,9 @@ def linear(
     With an `activation`, it is `gated_activation` of that, [..., N / 2]. K and the result's width are multiples of 8.
     All arrays are bfloat16, all float16, or on the CPU all float32. The GPU must be a Hopper. `constant_weight`
     promises that no kernel which may still be running writes `weight`, so that it can be read before the PDL wait.
+    `next_weight` is that of the product that follows. It changes no result, but L2 fetches part of it as this one ends.
     """
     if activation is not None and (not isinstance(activation, str) or activation not in reference.ACTIVATIONS):
         raise ValueError(f"activation is {activation!r}; it should be None, 'silu', 'gelu_tanh' or 'gelu'")
-    return run(OPERATION, (x, weight, bias), Options(activation, bool(constant_weight)), out, stream, device)[0]
+    options = Options(activation, bool(constant_weight))
+    return run(OPERATION, (x, weight, bias, next_weight), options, out, stream, device)[0]

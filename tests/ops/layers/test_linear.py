@@ -2,6 +2,10 @@ import numpy as np
 import pytest
 
 import rtkernels as rk
+from rtkernels.dispatch.operation import Operand
+from rtkernels.ops.layers.base import VALUES
+from rtkernels.ops.layers.linear import _rows_ahead
+from rtkernels.runtime.layout import layout_of
 from tests.ops.layers.cases import assert_rounded, normal, on_gpu
 
 
@@ -61,6 +65,21 @@ def test_a_tokens_bits_depend_on_no_other_token_and_on_no_timing(cuda, shape):
     assert len(set(results)) == 1
 
 
+@pytest.mark.parametrize("shape", [(1, 8), (6151, 1032), on_gpu((7, 1 << 20))])
+def test_the_next_weight_changes_nothing(device, shape):
+    x, weight, _ = arrays(5, 24, 328)
+    results = [rk.linear(x, weight, next_weight=one, device=device) for one in (None, np.full(shape, np.nan, x.dtype))]
+    assert np.array_equal(*results)
+
+
+@pytest.mark.parametrize("shape", [(6145, 1024), (6144, 4096), (151936, 4096), (7, 1 << 20)])
+def test_the_rows_fetched_ahead_span_the_next_weight_and_stay_inside_it(shape):
+    weight = Operand("", 0, layout_of(shape, (2 * shape[1], 1), np.dtype("f2"), 0), VALUES)
+    ahead = _rows_ahead(weight).layout
+    assert weight.layout.span[1] - 2 * ahead.strides[0] < ahead.span[1] <= weight.layout.span[1]
+    assert 6 << 20 <= ahead.nbytes <= 12 << 20
+
+
 @pytest.mark.parametrize("batch", [1, 2])
 def test_strided_rows_and_what_lies_between_them(cuda, batch):
     x, weight, _ = arrays(6, 16, 72)
@@ -83,6 +102,9 @@ def test_strided_rows_and_what_lies_between_them(cuda, batch):
         ((1, 8), (8, 8), {"activation": "silu"}, "N a multiple of 16"),
         ((1, 8), (16, 8), {"activation": "relu"}, "activation is 'relu'"),
         ((1, 8), (8, 8), {"bias": np.zeros(4, "f2")}, "one value for each row"),
+        ((1, 8), (8, 8), {"next_weight": np.zeros((8, 4), "f2")}, "next_weight .* K a multiple of 8"),
+        ((1, 8), (8, 8), {"next_weight": np.zeros((2, 8, 8), "f2")}, "next_weight .* a matrix with rows"),
+        ((1, 8), (8, 8), {"next_weight": np.zeros((0, 8), "f2")}, "next_weight .* a matrix with rows"),
     ],
 )
 def test_bad_calls(x, weight, options, message):

@@ -29,11 +29,12 @@ def layers():
 
 def linear():
     for dtype, tokens in itertools.product(HALVES if get_device().arch == "sm_90a" else (), (3, 33, 65, 129)):
+        large = rk.empty((1601, 4104), dtype).fill(1)
         for features, depth, activation in ((24, 1736, None), (2 * 72 * get_device().sm_count, 8, "silu")):
             x, weight, bias = (
                 rk.empty(shape, dtype).fill(1) for shape in ((tokens, depth), (features, depth), features)
             )
-            rk.linear(x, weight, bias, activation=activation, constant_weight=tokens == 33).numpy()
+            rk.linear(x, weight, bias, activation=activation, constant_weight=tokens == 33, next_weight=large).numpy()
 
 
 PARTS = (layers, linear)
