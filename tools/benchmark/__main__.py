@@ -5,6 +5,7 @@ import dataclasses
 import importlib
 import importlib.util
 import json
+import subprocess
 import sys
 from pathlib import Path
 
@@ -47,6 +48,11 @@ def main() -> int:
         if args.redraw:
             saved = json.loads(path.read_text())
             machine, rows = saved["machine"], [Row(**row) for row in saved["rows"]]
+        elif len(args.suite) > 1:  # each in a new process, as earlier suites' streams would slow its launches
+            words = ["--suite", suite, "--out", str(args.out.resolve()), *["--no-peers"] * args.no_peers]
+            if status := subprocess.run([sys.executable, "-m", "tools.benchmark", *words], cwd=ROOT).returncode:
+                return status
+            continue
         else:
             try:
                 machine, rows = _run(suite, Peers(not args.no_peers))

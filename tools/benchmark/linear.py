@@ -34,9 +34,17 @@ def _normal(torch: Any, shape: tuple[int, ...], deviation: float) -> rk.DeviceAr
 
 def _row(torch: Any, group: str, weights: list[rk.DeviceArray], x: rk.DeviceArray) -> Row:
     out, torchs_x, calls = rk.linear(x, weights[0]), torch.from_dlpack(x), len(weights) * -(-4 // len(weights))
-    turn, torchs_turn = itertools.cycle(weights), itertools.cycle([torch.from_dlpack(one) for one in weights])
+    turn = itertools.pairwise(itertools.cycle(weights))
+    torchs_turn = itertools.cycle([torch.from_dlpack(one) for one in weights])
     check(torch.allclose(torch.from_dlpack(out), torchs_x @ next(torchs_turn).T, 2**-6, 2**-6), group)
-    peers = {"cuBLAS": torch_us(torch, lambda: torchs_x @ next(torchs_turn).T, calls)}
-    ours = device_us(lambda: rk.linear(x, next(turn), constant_weight=True, out=out), calls, 9)
+
+    def product(weight: rk.DeviceArray, following: rk.DeviceArray | None = None) -> None:
+        rk.linear(x, weight, constant_weight=True, next_weight=following, out=out)
+
+    peers = {
+        "cuBLAS": torch_us(torch, lambda: torchs_x @ next(torchs_turn).T, calls),
+        "no next_weight": device_us(lambda: product(next(turn)[0]), calls, 9),
+    }
+    ours = device_us(lambda: product(*next(turn)), calls, 9)
     case, size = f"{x.shape[0]} token{'s' * (x.shape[0] > 1)}", weights[0].nbytes
     return Row(group, case, ours, floor=size / PEAK_BYTES_PER_US, peers=peers, note=f"{size / ours / 1e6:.2f} TB/s")
