@@ -110,6 +110,12 @@ def test_the_text_report_and_the_sanitizers_arguments(tmp_path, no_wheel):
     assert "at /src/examples/bugs/shared_race.cuh:8" in output and output.endswith("racecheck: 1 finding\n")
 
 
+def test_another_race_report_gets_blocking_launches(tmp_path, no_wheel):
+    words = ["--tool", "racecheck", "--option=--racecheck-report=analysis", "--", "true"]
+    output = python("-m", "rtkernels", "sanitize", *words, PATH=player(tmp_path, "race_analysis", "")).stdout
+    assert "--force-blocking-launches --racecheck-report=analysis true" in output and "=hazard" not in output
+
+
 def test_skipped_kernels_are_excluded_and_owned_up_to(tmp_path, no_wheel):
     words = ["--skip", "vendor", "--skip", "my_gemm", "--", "true"]
     output = python("-m", "rtkernels", "sanitize", *words, PATH=player(tmp_path, "clean", "")).stdout

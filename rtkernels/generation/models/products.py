@@ -13,7 +13,7 @@ from rtkernels.ops.layers.base import PIECE
 from rtkernels.ops.layers.linear import MAX_WIDTH
 
 _MOST_TOKENS, _MOST_CHAINED_TOKENS = 96, 128
-"""Past these cuBLAS is as fast or faster. The second is for a product that also gates, or overlaps the next one."""
+"""Past these cuBLAS is as fast or faster. The second is for one that also gates, or that another of ours follows."""
 
 
 def product(

@@ -117,8 +117,11 @@ class Linear(Operation):
             call.bias.expect(shape[:1], "one value for each row of weight")
             call.bias.expect_dtype_of(call.x)
         if (ahead := call.next_weight) is not None:
-            check_width(ahead, "N, K", PIECE, MAX_WIDTH)
-            ahead.expect((ahead.shape[-2] or 1, ahead.shape[-1]), "as a weight is a matrix with rows")
+            if len(ahead.shape) != 2 or ahead.shape[1] % PIECE or ahead.shape[1] > MAX_WIDTH:
+                raise ValueError(
+                    f"next_weight has shape {list(ahead.shape)}; it should be [N, K], with K a multiple of {PIECE} up "
+                    f"to {MAX_WIDTH}"
+                )
             ahead.expect_dtype_of(call.x)
         if (tokens := call.x.layout.size // depth) > MAX_TOKENS:
             raise ValueError(f"x holds {tokens} tokens; it should hold at most {MAX_TOKENS}. Use cuBLAS for more")
@@ -135,7 +138,13 @@ class Linear(Operation):
             return []
         (x, out), outer, tokens = token_views((call.x, call.outputs["product"]), call.x.shape[:-1])
         x_stride, weight_stride = x.layout.strides[1] if tokens > 1 else depth, weight.layout.strides[0]
-        for one, stride in ((call.x, x_stride), (weight, weight_stride), (call.bias, 0)):
+        next_stride = call.next_weight.layout.strides[0] if call.next_weight else 0
+        for one, stride in (
+            (call.x, x_stride),
+            (weight, weight_stride),
+            (call.bias, 0),
+            (call.next_weight, next_stride),
+        ):
             if one is not None and (outer > 1 or stride < 0 or stride % PIECE or not one.layout.dense_rows):
                 raise ValueError(
                     f"{one.name} has strides {one.layout.strides} (in elements); its rows, and those of out, should be "

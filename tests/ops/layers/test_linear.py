@@ -103,8 +103,7 @@ def test_strided_rows_and_what_lies_between_them(cuda, batch):
         ((1, 8), (16, 8), {"activation": "relu"}, "activation is 'relu'"),
         ((1, 8), (8, 8), {"bias": np.zeros(4, "f2")}, "one value for each row"),
         ((1, 8), (8, 8), {"next_weight": np.zeros((8, 4), "f2")}, "next_weight .* K a multiple of 8"),
-        ((1, 8), (8, 8), {"next_weight": np.zeros((2, 8, 8), "f2")}, "next_weight .* a matrix with rows"),
-        ((1, 8), (8, 8), {"next_weight": np.zeros((0, 8), "f2")}, "next_weight .* a matrix with rows"),
+        ((1, 8), (8, 8), {"next_weight": np.zeros((2, 8, 8), "f2")}, r"next_weight .* should be \[N, K\]"),
     ],
 )
 def test_bad_calls(x, weight, options, message):
@@ -117,6 +116,12 @@ def test_rows_that_a_tensor_map_cannot_describe(cuda, index):
     x = rk.empty((2, 3, 16), "bfloat16")[index]
     with pytest.raises(ValueError, match="x has strides"):
         rk.linear(x, rk.empty((8, x.shape[-1]), "bfloat16"))
+
+
+def test_a_next_weight_with_uneven_rows_is_refused_by_its_own_strides(cuda):
+    x = rk.empty((8, 8), "bfloat16")
+    with pytest.raises(ValueError, match=r"next_weight has strides \(4100, 1\)"):
+        rk.linear(x, x, next_weight=rk.empty((6144, 4100), "bfloat16")[:, :4096])
 
 
 def test_out_may_not_be_x(cuda):
