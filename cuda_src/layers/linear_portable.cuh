@@ -91,8 +91,11 @@ class RowCopier {
 template <class T, class Shape>
 class Patch {
   static constexpr int kDown = Shape::kPatchRows / 16, kAcross = Shape::kPatchTokens / 16, kBits = Shape::kBits;
-  using Weights = Dequantizer < T, kBits, kBits<16 ? Shape::kDepth : 128>;
 
+ public:
+  using Weights = Dequantizer<T, kBits, kBits == 16 ? 128 : Shape::kDepth>;
+
+ private:
   int row, token;
   u32 weights_at, x_at;  // where this lane points ldmatrix, for the warp's first slice of a slot
   float sums[kDown][8 * kAcross] = {};
@@ -187,8 +190,9 @@ __device__ void multiply_tile(const Linear<T>& args, const Factors<T>& factors, 
     return tile.token + row < tile.end;
   });
   using Warp = Patch<T, Shape>;
+  using Weights = typename Warp::Weights;
   Warp patch;
-  patch.dequantizing([&](auto& one, int row) { one.aim(args, format, tile, row, expert); });
+  patch.dequantizing([&](Weights& one, int row) { one.aim(args, format, tile, row, expert); });
 
   // 2. Fill the ring: with W while the kernel before this one ends, and then with x.
   if (!args.constant) {
@@ -206,10 +210,10 @@ __device__ void multiply_tile(const Linear<T>& args, const Factors<T>& factors, 
   //    multiplied, and one barrier says both that and that the next slot has landed.
   typename Warp::Slice slices[2];
   const auto begin_step = [&](int k, u32 slot) {
-    patch.dequantizing([&](auto& one, int) { one.begin(format, k); });
+    patch.dequantizing([&](Weights& one, int) { one.begin(format, k); });
     patch.load(slices[0], memory.ring, slot, 0);
   };
-  patch.dequantizing([&](auto& one, int) { one.fetch(format, 0); });
+  patch.dequantizing([&](Weights& one, int) { one.fetch(format, 0); });
   wait_for_copy_groups<kSlots - 1>();
   __syncthreads();
   begin_step(0, 0);

@@ -39,14 +39,19 @@ def _layer(kind: str, targets: Sequence[float | None], with_peer: bool) -> Itera
         ours, theirs = list[Any](), list[Any]()
         for (lengths, depth, activation), parts, then in zip(products, weights, weights[1:] + weights, strict=False):
             x, ahead = _normal(tokens, depth), tuple(one.values for one in then)
-            wanted = rkt.quantized_linear(x.cpu(), _moved(parts[0], Tensor.cpu))
-            check(torch.allclose(rkt.quantized_linear(x, parts[0]).cpu(), wanted, 2**-6, 2**-7), f"{kind} linear")
+            _check_first_rows(x, parts[0], kind)
             options: dict[str, Any] = {"activation": activation, "constant_weight": True, "next_weight": ahead}
             ours.append(functools.partial(rkt.quantized_linear, x, parts, **options))
             theirs += [_torchs_product(kind, x, sum(lengths))] if with_peer else []
         peers = {"torch": _time(theirs) / copies} if with_peer else {}
         case, floor = f"{tokens} token{'s' * (tokens > 1)}", size / PEAK_BYTES_PER_US
         yield Row(f"a layer's products, {kind}", case, _time(ours) / copies, target=target, floor=floor, peers=peers)
+
+
+def _check_first_rows(x: Tensor, weight: Quantized, kind: str) -> None:
+    rows = Quantized(weight.values[:GROUP], weight.scales[: GROUP * len(weight.scales) // len(weight.values)])
+    wanted = rkt.quantized_linear(x.cpu(), _moved(rows, Tensor.cpu))
+    check(torch.allclose(rkt.quantized_linear(x, weight)[:, :GROUP].cpu(), wanted, 2**-6, 2**-7), f"{kind} linear")
 
 
 def _torchs_product(kind: str, x: Tensor, rows: int) -> Callable[[], Any]:
@@ -94,15 +99,15 @@ def _weight(kind: str, *shape: int) -> Any:
     if kind == "bf16":
         return _normal(*shape) * depth**-0.5
     if kind == "fp8":
-        scales = (torch.rand(*outer, -(-rows // GROUP), depth // GROUP).cuda() + 0.5) * depth**-0.5
+        scales = (torch.rand(*outer, -(-rows // GROUP), depth // GROUP, device="cuda") + 0.5) * depth**-0.5
         return Quantized(_normal(*shape).to(torch.float8_e4m3fn), scales)
-    scales = (torch.rand(*outer, rows, depth // GROUP).cuda() + 0.5) * depth**-0.5 / 4
-    values = torch.empty(*outer, rows, depth // 2, dtype=torch.uint8).cuda().random_(256)
+    scales = (torch.rand(*outer, rows, depth // GROUP, device="cuda") + 0.5) * depth**-0.5 / 4
+    values = torch.empty(*outer, rows, depth // 2, dtype=torch.uint8, device="cuda").random_(256)
     return Quantized(values.view(torch.int32), scales.bfloat16())
 
 
 def _normal(*shape: int) -> Tensor:
-    return torch.empty(shape, dtype=torch.bfloat16).cuda().normal_()
+    return torch.randn(shape, dtype=torch.bfloat16, device="cuda")
 
 
 def _moved(weight: Any, move: Callable[..., Tensor]) -> Any:

@@ -24,7 +24,7 @@ def _row(prefix: int) -> Row:
     table = torch.randperm(pages)[None].cuda()
     tree = rkt.tree_from_parents(*(torch.tensor(DRAFTS[name][8:9, :NODES]).cuda() for name in ("tokens", "parents")))
     roots = rkt.tree_from_parents(*[torch.full((NODES, 1), -1).cuda()] * 2)
-    latents, keys = (torch.randn(LAYERS, pages, PAGE_SIZE, width).bfloat16().cuda() for width in (576, 128))
+    latents, keys = (torch.randn(LAYERS, pages, PAGE_SIZE, width, device="cuda").bfloat16() for width in (576, 128))
     q, index_q = (torch.randn(1, NODES, *shape).bfloat16().cuda() for shape in ((HEADS, 576), (INDEX_HEADS, 128)))
     weights = torch.randn(1, NODES, INDEX_HEADS).cuda()
 
