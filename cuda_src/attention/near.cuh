@@ -2,7 +2,8 @@
 //
 //   in      as gqa_portable.cuh or wide_portable.cuh, and the partial results that one of those left of the far tokens
 //   out     o and lse
-//   launch  (row groups x spans, KV heads, requests) blocks. A row group is `group_rows` rows of a KV head, 16 at most
+//   launch  (row groups x spans x ranks, KV heads, requests) blocks. A row group is `group_rows` rows of a KV head, 16
+//           at most. On Hopper, a cluster of 2^rank_bits blocks may share its warps' work, which changes no bit
 //   order   fixed by positions alone, for nodes up to kMaxDepth deep
 //   bad     as theirs, but that a near token changes no bit of a row that doesn't see it, whatever it holds
 //   PDL     before its wait it reads the prefix's length and its pages, only to have L2 fetch those tokens
@@ -13,6 +14,7 @@
 
 #include <rtkernels/pdl.cuh>
 
+#include "../common/sm90.cuh"
 #include "../kv/streaming.cuh"
 #include "merged.cuh"
 #include "passes.cuh"
@@ -116,7 +118,7 @@ struct Near {
 #pragma unroll
         for (int half = 0; half < 2; ++half) softmax.spoil(half, takes_part(half));
       }
-      add_values(values, weights, sum);
+      add_values(values, weights, rows.span(), sum);
       fetch(problem, rows, pass, kValues);
 
       // 3. A recent tile's result is put away at once.
@@ -138,6 +140,22 @@ struct Near {
     for (int half = 0; half < 2; ++half) store(problem, mine().result, softmax, sum, half, true);
   }
 
+  // Each warp of a cluster's first block fetches the result of its counterpart, in the block that had those tiles.
+  __device__ void collect(const Rows& rows) {
+    sync_cluster();
+    if (const int rank = this_warp() & rows.last_rank(); rank && rows.rank() == 0) {
+      const auto fetch = [&](void* pieces, int count) {
+#pragma unroll 4
+        for (int i = lane_id(); i < count; i += kWarp) {
+          float4* piece = static_cast<float4*>(pieces) + i;
+          *piece = load_from_block(rank, shared_address(piece));
+        }
+      };
+      fetch(mine().result.totals, rows.count), fetch(mine().result.fractions, rows.count * (kPieces + 4));
+    }
+    leave_cluster();
+  }
+
   // A thread takes 8 columns of a row. It adds the far tokens' strands, the warps' results, and the recent tiles'.
   __device__ void merge(const Problem<C>& problem, const Rows& rows) const {
     const auto& batch = problem.batch;
@@ -155,9 +173,9 @@ struct Near {
 #pragma unroll 1
       for (int strand = 0; strand < strands; strand += Merged::kAtOnce) {
         const RowTarget from = out.strand_target(batch, rows, strand, row);
-        merged.add(see_far >> owner & 1 ? strands - strand : 0, Rows::span(),
-                   reinterpret_cast<PartialRow*>(from.totals), out.partial_rows.stride[0] / 4,
-                   static_cast<uint4*>(from.values) + Rows::span() * kPieces + piece, out.fractions.stride[0] / 8);
+        merged.add(see_far >> owner & 1 ? strands - strand : 0, rows.span(), reinterpret_cast<PartialRow*>(from.totals),
+                   out.partial_rows.stride[0] / 4, static_cast<uint4*>(from.values) + rows.span() * kPieces + piece,
+                   out.fractions.stride[0] / 8);
       }
 #pragma unroll
       for (int warp = 0; warp < kWarps; warp += Merged::kAtOnce) add(kWarps - warp, warps[warp].result, sizeof(Warp));
@@ -174,8 +192,8 @@ struct Near {
       const RowTarget to = row < rows.count ? out.final_target(batch, rows, row) : RowTarget{};
       const uint4 adjacent = in_order<typename C::T>(merged.sum, total.inverse);
       if (to.values && 8 * piece < out.columns)
-        static_cast<uint4*>(to.values)[Rows::span() * kPieces + piece] = adjacent;
-      if (to.totals && piece == 0 && Rows::span() == 0) *to.totals = total.denominator.log();
+        static_cast<uint4*>(to.values)[rows.span() * kPieces + piece] = adjacent;
+      if (to.totals && piece == 0 && rows.span() == 0) *to.totals = total.denominator.log();
     }
   }
 
@@ -249,9 +267,10 @@ struct Near {
     return true;
   }
 
-  __device__ static void add_values(const Tokens& values, const Weights& weights, float (&sum)[kColumns / 2]) {
+  __device__ static void add_values(const Tokens& values, const Weights& weights, int span,
+                                    float (&sum)[kColumns / 2]) {
     const u32 lane = unhoisted(lane_id());
-    const u32 row = Tokens::along(values.address(lane % 16, lane / 16), Rows::span() * kPieces);
+    const u32 row = Tokens::along(values.address(lane % 16, lane / 16), span * kPieces);
 #pragma unroll
     for (int k = 0; k < C::kTileTokens / 16; ++k) {
 #pragma unroll
@@ -266,13 +285,17 @@ struct Near {
 
 template <class C>
 __global__ void __launch_bounds__(C::kThreads, C::kWidth <= 128 && C::kSharedBytes < 100 << 10 ? 2 : 1)
-    near(const __grid_constant__ Problem<C> problem, int group_rows) {
+    near(const __grid_constant__ Problem<C> problem, int group_rows, int rank_bits) {
   auto& block = shared_memory<Near<C>, C::kSharedBytes>();
-  RowGroup<C> rows(problem.batch, group_rows);
+  RowGroup<C> rows(problem.batch, group_rows, rank_bits);
   block.prefetch_tokens(problem, rows);
   pdl_wait();
   pdl_trigger();
   block.attend(problem, rows);
+  if constexpr (RowGroup<C>::kOnHopper) {
+    if (rank_bits) block.collect(rows);
+    if (rows.rank()) return;
+  }
   __syncthreads();
   block.merge(problem, rows);
 }

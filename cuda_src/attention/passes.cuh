@@ -10,6 +10,9 @@
 //
 // Each warp sums its old tiles in order. Any tile that may hold a node's ancestors is *recent*. It may need a pass for
 // each node, so it is summed on its own, by whichever warp has time. Both rules go by the node's position alone.
+//
+// One SM reads slowly. So where blocks are few, a cluster deals the warps' old tiles out among its blocks, or *ranks*,
+// and the first keeps the recent ones.
 #pragma once
 
 #include "problem.cuh"
@@ -24,16 +27,19 @@ template <class C>
 struct RowGroup : RowTilePlace<typename C::Tiling> {
   using Requests = Batch<typename C::Tiling>;
   static constexpr int kSpans = C::kWidth > kSpan ? 2 : 1, kTokens = C::kTileTokens;
+  static constexpr bool kOnHopper = C::kSharedBytes > 99 << 10;
   // Wide heads have no room for recent tiles' results. Their nodes' passes follow one another in the tile's own warp.
-  static constexpr int kRecent = C::kWidth <= 128 ? kMaxDepth / kTokens + 1 : 0;
+  static constexpr int kRecent = C::kWidth <= (kOnHopper ? 256 : 128) ? kMaxDepth / kTokens + 1 : 0;
 
-  int count, first_node, nodes, prefix;
+  int count, first_node, nodes, prefix, rank_bits;
   TokenRange sight = {};  // as positions. It is empty for a node that isn't in use
 
-  __device__ static int span() { return blockIdx.x % kSpans; }
+  __device__ int last_rank() const { return (1 << rank_bits) - 1; }
+  __device__ int rank() const { return blockIdx.x & last_rank(); }
+  __device__ int span() const { return (blockIdx.x >> rank_bits) % kSpans; }
 
-  __device__ RowGroup(const Requests& batch, int group_rows) {
-    this->request = blockIdx.z, this->first_row = blockIdx.x / kSpans * group_rows;
+  __device__ RowGroup(const Requests& batch, int group_rows, int bits) : rank_bits(kOnHopper ? bits : 0) {
+    this->request = blockIdx.z, this->first_row = (blockIdx.x >> rank_bits) / kSpans * group_rows;
     if constexpr (C::Tiling::kGrouped) this->kv_head = blockIdx.y;
     count = min(this->rows(batch), group_rows), first_node = this->node(batch, 0);
     nodes = this->node(batch, count - 1) + 1 - first_node;
@@ -72,7 +78,8 @@ struct Pass {
 
   __device__ Pass(const Problem<C>& problem, const Rows& rows) {
     const int first = __reduce_min_sync(kAllLanes, rows.sight.empty() ? 1 << 30 : rows.sight.begin) / kTokens;
-    old_tile = first + turn_after(first) - kWarps;
+    old_tile = (this_warp() & rows.last_rank()) == rows.rank() ? first + turn_after(first) - kWarps : old_end(rows);
+    back = rows.rank() ? Rows::kRecent : 0;
     node = turn_after(old_end(rows)) - kWarps;  // the warps that come next have had a tile less
     advance(problem, rows);
   }
@@ -102,7 +109,7 @@ struct Pass {
   }
 
  private:
-  int node, back = 0;  // the last recent tile that was this warp's turn
+  int node, back;  // the last recent tile that was this warp's turn
   int old_tile;
   u32 waiting = 0;  // the nodes that still need `old_tile`
 

@@ -15,8 +15,8 @@ KERNEL_WIDTHS = {64: 64, 96: 128, 128: 128, 256: 256, 512: 512}
 SHORT_TILE_TOKENS = 64
 NEAR_ROWS = 16
 _NEAR_SHAPES = {64: (8, 32), 128: (8, 16), 256: (4, 16), 512: (2, 16), MLA_KEY_WIDTH: (4, 16)}
-_HOPPER_NEAR_SHAPES = _NEAR_SHAPES | {128: (8, 32), 512: (6, 16)}
-"""By width: the warps, and the tokens in a tile. Longer tiles are quicker, where there is shared memory for them."""
+_HOPPER_NEAR_SHAPES = _NEAR_SHAPES | {128: (8, 32), 256: (8, 16), 512: (6, 16), MLA_KEY_WIDTH: (8, 16)}
+"""By width: the warps, and the tokens in a tile. More of either is quicker, where there is shared memory for it."""
 FAR_FROM = {64: 2048, 96: 2048, 128: 2048, 256: 1024, 512: 192, MLA_KEY_WIDTH: 192}
 """By head size, the position from which exact attention leaves a text's far tokens to the planned kernels. Like the
 near kernel's shape, it decides the order of the sums."""
@@ -140,8 +140,9 @@ def _kernels(name: str, portable: Config, value_width: int) -> Kernels:
 def _near(portable: Config, warps: int, tokens: int) -> Variant:
     """Each warp has a tile of keys and one of values, which for MLA are the same, and all share one of queries."""
     stages = 1 if portable.tiling is LATENT else 2
-    recent_bytes = (MAX_DEPTH // tokens + 1) * NEAR_ROWS * (2 * portable.width + 80) * (portable.width <= 128)
-    shared_bytes = (warps * stages * tokens + NEAR_ROWS) * portable.width * 2 + recent_bytes // _KIB * _KIB + _KIB
+    shared_bytes = (warps * stages * tokens + NEAR_ROWS) * portable.width * 2 + _KIB
+    if portable.width <= (256 if shared_bytes > _PORTABLE_BYTES else 128):  # the recent tiles' results
+        shared_bytes += (MAX_DEPTH // tokens + 1) * NEAR_ROWS * (2 * portable.width + 80) // _KIB * _KIB
     config = portable._replace(tile_tokens=tokens, stages=stages, threads=32 * warps, shared_bytes=shared_bytes)
     return config.variant("near")
 

@@ -81,10 +81,13 @@ class Launches:
         kv_heads, rows = heads.kv or 1, nodes * heads.group
         outputs = self._outputs(slots=call.batch * kv_heads << grid.strand_bits if has_far else 0, rows=rows)
         batch = self._batch(grid, far_from if has_far else _NEVER)
-        group_rows, _ = heads.near_grid(call.batch, nodes, self.device.sm_count)
-        blocks = (-(-rows // group_rows) * -(-kernels.value_width // _SPAN), kv_heads, call.batch)
         kernel = kernels.hopper_near if self.on_hopper else kernels.portable_near
-        near = Step(kernel, blocks, (self._problem(batch, outputs, getattr(call, "sinks", None)), group_rows))
+        group_rows, rank_bits = heads.near_grid(call.batch, nodes, self.device.sm_count)[0], 0
+        if kernel.only_arch and kernels.value_width <= _SPAN:
+            group_rows, rank_bits = heads.near_clusters(call.batch, nodes, self.device)
+        blocks = (-(-rows // group_rows) * -(-kernels.value_width // _SPAN) << rank_bits, kv_heads, call.batch)
+        arguments = (self._problem(batch, outputs, getattr(call, "sinks", None)), group_rows, rank_bits)
+        near = Step(kernel, blocks, arguments, 1 << rank_bits if rank_bits else None)
         return [self._planned(grid, self._problem(batch, outputs, None)), near] if has_far else [near]
 
     def _planned(self, grid: Grid, problem: Filled) -> Step:

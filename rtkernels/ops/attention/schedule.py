@@ -19,6 +19,8 @@ _MOST_SHORT_TILES = {8: 11, 6: 11, 4: 14, 3: 14, 2: 20, 1: 20}
 """For one block, by the blocks in a cluster. Past this, the planned kernel's faster loop repays its fixed cost."""
 _MOST_FULL_TILES = 6
 """The same, where a KV head has rows for both warpgroups, so that arithmetic and not memory sets the pace."""
+_NEAR_CLUSTERS = ((2, 1), (1, 4))
+"""The base-2 logarithm of a cluster's blocks, and the most nodes for which that is worth it."""
 
 _DIVISOR = Struct("attention/mask.cuh", "Divisor", value="int32", multiplier="uint32", shift="uint32")
 _MASK = Struct(
@@ -87,6 +89,15 @@ class Heads(NamedTuple):
         sizes = range(self.group, NEAR_ROWS + 1, self.group) or [NEAR_ROWS]
         grids = [(rows, requests * (self.kv or 1) * -(-nodes * self.group // rows)) for rows in sizes]
         return next((grid for grid in grids if grid[1] <= sms), grids[-1])
+
+    def near_clusters(self, requests: int, nodes: int, device: Device) -> tuple[int, int]:
+        """`near_grid`'s rows, and the base-2 logarithm of the blocks that share them, where SMs would be idle."""
+        for bits, most_nodes in _NEAR_CLUSTERS:
+            clusters = device.sms_for_clusters(1 << bits) >> bits
+            rows, blocks = self.near_grid(requests, nodes, clusters)
+            if blocks <= clusters and rows <= most_nodes * self.group:
+                return rows, bits
+        return self.near_grid(requests, nodes, device.sm_count)[0], 0
 
     def __str__(self) -> str:
         return f"{self.query} heads " + ("of MLA" if self.kv is None else f"with kv_heads={self.kv}")
