@@ -162,13 +162,15 @@ __device__ inline void wgmma_wait_for_earlier() { asm volatile("wgmma.wait_group
 
 // clang-format off
 #define RTKERNELS_SUM4(i) "+f"(sum[i]), "+f"(sum[i + 1]), "+f"(sum[i + 2]), "+f"(sum[i + 3])
-#define RTKERNELS_SUM16(i) RTKERNELS_SUM4(i), RTKERNELS_SUM4(i + 4), RTKERNELS_SUM4(i + 8), RTKERNELS_SUM4(i + 12)
+#define RTKERNELS_SUM8(i) RTKERNELS_SUM4(i), RTKERNELS_SUM4(i + 4)
+#define RTKERNELS_SUM16(i) RTKERNELS_SUM8(i), RTKERNELS_SUM8(i + 8)
 #define RTKERNELS_SUM32(i) RTKERNELS_SUM16(i), RTKERNELS_SUM16(i + 16)
 #define RTKERNELS_SUM64(i) RTKERNELS_SUM32(i), RTKERNELS_SUM32(i + 32)
 #define RTKERNELS_SUM96(i) RTKERNELS_SUM64(i), RTKERNELS_SUM32(i + 64)
 #define RTKERNELS_SUM104(i) RTKERNELS_SUM96(i), RTKERNELS_SUM4(i + 96), RTKERNELS_SUM4(i + 100)
 #define RTKERNELS_SUM128(i) RTKERNELS_SUM64(i), RTKERNELS_SUM64(i + 64)
-#define RTKERNELS_16_OPERANDS "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
+#define RTKERNELS_8_OPERANDS "%0, %1, %2, %3, %4, %5, %6, %7"
+#define RTKERNELS_16_OPERANDS RTKERNELS_8_OPERANDS ", %8, %9, %10, %11, %12, %13, %14, %15"
 #define RTKERNELS_32_OPERANDS RTKERNELS_16_OPERANDS ", " \
   "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
 #define RTKERNELS_64_OPERANDS RTKERNELS_32_OPERANDS ", " \
@@ -200,6 +202,7 @@ __device__ inline void wgmma_wait_for_earlier() { asm volatile("wgmma.wait_group
                  : RTKERNELS_SUM##count(0) : "l"(a), "l"(b), "r"(int(add)), "n"(int(kTransposed)));              \
   }
 #define RTKERNELS_WGMMAS(T, name)                                                     \
+  RTKERNELS_WGMMA(T, name, 16, 8, "%8", "%9", "%10", "%11", "%12", "%13", "%14")      \
   RTKERNELS_WGMMA(T, name, 32, 16, "%16", "%17", "%18", "%19", "%20", "%21", "%22")   \
   RTKERNELS_WGMMA(T, name, 64, 32, "%32", "%33", "%34", "%35", "%36", "%37", "%38")   \
   RTKERNELS_WGMMA(T, name, 128, 64, "%64", "%65", "%66", "%67", "%68", "%69", "%70")  \

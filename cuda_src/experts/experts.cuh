@@ -1,7 +1,8 @@
-// experts: a mixture of gated MLPs, in four launches. A *pair* is a token and one of its experts.
+// experts: a mixture of gated MLPs, in up to four launches. A *pair* is a token and one of its experts.
 //
 //   group_pairs     gives each pair a *place*, so that an expert's are neighbours, and cuts those into *runs* of at
-//                   most a tile's tokens. One block. Which place a pair gets depends on timing, but no result does
+//                   most a tile's tokens. One block. Which place a pair gets depends on timing, but no result does.
+//                   A lone token does without it: each of its pairs is a run
 //   experts_linear  twice: gate and up, and then down. (tiles of rows, runs) blocks, as in linear_portable.cuh, whose
 //                   order of sums it has. It reads the weights of no expert that has no pair
 //   combine         each token's weighted sum, in float32 and in the order of its choices. A thread for each piece
@@ -26,8 +27,18 @@ struct Pairs {
   Array<const int> chosen;  // [tokens, top_k]
   Array<int> places;        // [tokens, top_k], or -1
   Array<int> tokens;        // by place
-  Array<Run> runs;
+  Array<Run> runs;          // these three are null for a lone token
   int count, top_k, experts, run_length, most_runs;
+
+  __device__ int place(int token, int choice) const {
+    return runs.data ? places.at(token)[choice] : u32(chosen.data[choice]) < experts ? choice : -1;
+  }
+
+  __device__ int token(int place) const { return runs.data ? tokens.data[place] : 0; }
+
+  __device__ Run run(int index) const {
+    return runs.data ? runs.data[index] : Run{chosen.data[index], index, index + (place(0, index) >= 0)};
+  }
 };
 
 template <int kThreads, int kSharedBytes>
@@ -64,28 +75,26 @@ __global__ void __launch_bounds__(kThreads) group_pairs(const __grid_constant__ 
   });
 }
 
-// The result has a row for each place. So has x, unless `tokens` is given.
+// The result has a row for each place. So has x, but for the gated product, where it has one for each token.
 template <class T, class Shape, int kSharedBytes>
-__global__ void __launch_bounds__(Shape::kThreads, 1)
+__global__ void __launch_bounds__(Shape::kThreads, Shape::kTokens == 8 ? 4 : 1)
     experts_linear(const __grid_constant__ layers::Linear<T> args, const __grid_constant__ layers::Factors<T> factors,
-                   const __grid_constant__ layers::Quantization format, Array<const Run> runs,
-                   Array<const int> tokens) {
+                   const __grid_constant__ layers::Quantization format, const __grid_constant__ Pairs pairs) {
   pdl_wait();
-  const Run run = runs.data[blockIdx.y];
+  const Run run = pairs.run(blockIdx.y);
   if (run.first == run.end) return;
-  layers::Tile tile(args, blockIdx.x, run.first);
-  tile.end = run.end;
+  const layers::Tile tile(blockIdx.x * args.tile_features, run.first, run.end);
   layers::multiply_tile<T, Shape, kSharedBytes>(args, factors, format, tile, run.expert,
-                                                [&](int place) { return tokens.data ? tokens.data[place] : place; });
+                                                [&](int place) { return args.gated() ? pairs.token(place) : place; });
 }
 
 template <class T>
 struct Combine {
+  Pairs pairs;
   Array<const T> results, shared;             // by place; by token, or null
-  Array<const int> places;                    // [tokens, top_k], like `weights`
-  Array<const float> weights, shared_weight;  // the latter [tokens, 1], or null for 1
+  Array<const float> weights, shared_weight;  // [tokens, top_k]; [tokens, 1], or null for 1
   Array<T> out;
-  int top_k, pieces;
+  int pieces;
 };
 
 template <class T, int kThreads>
@@ -105,12 +114,12 @@ __global__ void __launch_bounds__(kThreads) combine(const __grid_constant__ Comb
   if (args.shared.data) shared = Piece<T>::load(args.shared.at(token), piece);
   const float shared_weight = args.shared_weight.data ? *args.shared_weight.at(token) : 1;
 #pragma unroll 1
-  for (int first = 0; first < args.top_k; first += kAtOnce) {
+  for (int first = 0; first < args.pairs.top_k; first += kAtOnce) {
     Piece<T> results[kAtOnce] = {};
     float weights[kAtOnce] = {};
 #pragma unroll
     for (int j = 0; j < kAtOnce; ++j) {
-      const int place = first + j < args.top_k ? args.places.at(token)[first + j] : -1;
+      const int place = first + j < args.pairs.top_k ? args.pairs.place(token, first + j) : -1;
       if (place >= 0)
         results[j] = Piece<T>::load(args.results.at(place), piece), weights[j] = args.weights.at(token)[first + j];
     }

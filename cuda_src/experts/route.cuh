@@ -18,7 +18,7 @@ namespace rtkernels::experts {
 
 using layers::kPiece, layers::Packed, layers::Piece;
 
-constexpr int kSide = 8, kMostExperts = 1024;
+constexpr int kSide = 8;
 
 template <class T, class W>
 struct Router {
@@ -93,25 +93,32 @@ __device__ inline u32 rank_of(float score) {
   return score != score ? kBarred + 1 : bits >> 31 ? ~bits : bits | 1u << 31;
 }
 
-// The scores without their bias, which become the weights.
-__device__ inline void find_scores(const Choice& args, float* scores) {
-  const float* logits = args.logits.at(blockIdx.x);
+// The scores without their bias, which become the weights. A lane has every 32nd expert.
+template <int kEach>
+__device__ void find_scores(const Choice& args, float (&scores)[kEach]) {
   float peak = -infinity(), sum = 0;
-  block_for<kWarp>(0, args.experts, [&](int e) { peak = fmaxf(peak, scores[e] = logits[e]); });
+#pragma unroll
+  for (int i = 0; i < kEach; ++i) {
+    const int expert = i * kWarp + lane_id();
+    scores[i] = expert < args.experts ? args.logits.at(blockIdx.x)[expert] : -infinity();
+  }
+#pragma unroll
+  for (const float score : scores) peak = fmaxf(peak, score);
 #pragma unroll
   for (int bit = 1; bit < kWarp; bit *= 2) peak = fmaxf(peak, __shfl_xor_sync(kAllLanes, peak, bit));
-  block_for<kWarp>(0, args.experts, [&](int e) {
-    sum += scores[e] = args.softmax ? expf(scores[e] - peak) : 1 / (1 + expf(-scores[e]));
-  });
+#pragma unroll
+  for (float& score : scores) sum += score = expf(args.softmax ? score - peak : -score);
   const float total = layers::sum_over_team(sum, 5);
-  block_for<kWarp>(0, args.softmax ? args.experts : 0, [&](int e) { scores[e] /= total; });
+#pragma unroll
+  for (float& score : scores) score = args.softmax ? __fdividef(score, total) : __fdividef(1, 1 + score);
 }
 
 // Lane g looks after group g. Returns a bit for each group that is kept.
 __device__ inline u32 keep_groups(const Choice& args, const float* biased) {
   const int size = args.experts / args.groups;
   float best = -infinity(), second = -infinity();
-  for (int i = 0; lane_id() < args.groups && i < size; ++i) {
+#pragma unroll 4
+  for (int i = 0; i < (lane_id() < args.groups ? size : 0); ++i) {
     const float score = biased[lane_id() * size + i];
     second = fmaxf(second, fminf(best, score)), best = fmaxf(best, score);
   }
@@ -124,11 +131,10 @@ __device__ inline u32 keep_groups(const Choice& args, const float* biased) {
   return __ballot_sync(kAllLanes, better < args.top_groups);
 }
 
-template <int kSharedBytes>
+template <int kEach, int kSharedBytes>
 __global__ void __launch_bounds__(kWarp) choose_experts(const __grid_constant__ Choice args) {
   struct Memory {
-    float scores[kMostExperts], biased[kMostExperts];
-    u32 ranks[kMostExperts];
+    float scores[kEach * kWarp], biased[kEach * kWarp];
   };
   Memory& memory = shared_memory<Memory, kSharedBytes>();
   pdl_wait();
@@ -136,24 +142,38 @@ __global__ void __launch_bounds__(kWarp) choose_experts(const __grid_constant__ 
   const bool is_live = args.slots(blockIdx.x, 0) >= 0;
 
   // 1. Rank the experts, by their biased scores. Those outside the best groups are barred.
-  find_scores(args, memory.scores);
-  block_for<kWarp>(0, args.experts,
-                   [&](int e) { memory.biased[e] = memory.scores[e] + (args.bias.data ? *args.bias.at(e) : 0); });
+  float scores[kEach], biases[kEach];
+  u32 ranks[kEach];
+#pragma unroll
+  for (int i = 0, e = lane_id(); i < kEach; ++i, e += kWarp)
+    biases[i] = args.bias.data && e < args.experts ? *args.bias.at(e) : 0;
+  find_scores(args, scores);
+#pragma unroll
+  for (int i = 0, e = lane_id(); i < kEach; ++i, e += kWarp) {
+    memory.scores[e] = scores[i];
+    ranks[i] = e < args.experts ? rank_of(memory.biased[e] = scores[i] + biases[i]) : kTaken;
+  }
   __syncwarp();
-  const u32 kept = args.top_groups < args.groups ? keep_groups(args, memory.biased) : ~0u;
-  block_for<kWarp>(0, args.experts, [&](int e) {
-    memory.ranks[e] = kept == ~0u || kept >> e / (args.experts / args.groups) & 1 ? rank_of(memory.biased[e]) : kBarred;
-  });
+  if (args.top_groups < args.groups) {
+    const u32 kept = keep_groups(args, memory.biased);
+#pragma unroll
+    for (int i = 0, e = lane_id(); i < kEach; ++i, e += kWarp)
+      if (e < args.experts && !(kept >> e / (args.experts / args.groups) & 1)) ranks[i] = kBarred;
+  }
 
   // 2. Take the best, top_k times. Lane j keeps choice j.
   int mine = 0;
+#pragma unroll 1
   for (int j = 0; j < args.top_k; ++j) {
-    u32 rank = kTaken, expert = 0;
-    block_for<kWarp>(0, args.experts, [&](int e) {
-      if (memory.ranks[e] > rank) rank = memory.ranks[e], expert = e;
-    });
-    const u32 top = __reduce_max_sync(kAllLanes, rank), best = __reduce_min_sync(kAllLanes, rank == top ? expert : ~0u);
-    if (best % kWarp == lane_id()) memory.ranks[best] = kTaken;
+    u32 top = kTaken, best = ~0u;
+#pragma unroll
+    for (const u32 rank : ranks) top = max(top, rank);
+    top = __reduce_max_sync(kAllLanes, top);
+#pragma unroll
+    for (int i = kEach - 1; i >= 0; --i) best = ranks[i] == top ? i * kWarp + lane_id() : best;
+    best = __reduce_min_sync(kAllLanes, best);
+#pragma unroll
+    for (int i = 0; i < kEach; ++i) ranks[i] = best == i * kWarp + lane_id() ? kTaken : ranks[i];
     if (lane_id() == j) mine = best;
   }
 

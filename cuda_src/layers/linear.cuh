@@ -11,7 +11,7 @@
 
 namespace rtkernels::layers {
 
-constexpr int kParts = 3, kNotGated = -1;
+constexpr int kParts = 4, kNotGated = -1;
 
 template <class T>
 struct Linear {
@@ -42,9 +42,14 @@ struct WeightRow {
 struct Tile {
   int part, feature;  // the array, and the first row within it
   int token, end;     // the first, and one past the last that it may have
+  bool paired;
+
+  // Where W is known to be one array, which spares many instructions.
+  __device__ Tile(int feature, int token, int end) : part(0), feature(feature), token(token), end(end), paired(false) {}
 
   template <class T>
-  __device__ Tile(const Linear<T>& args, int tile, int token = 0) : token(token), end(args.tokens) {
+  __device__ Tile(const Linear<T>& args, int tile, int token = 0)
+      : token(token), end(args.tokens), paired(args.paired) {
     part = 0, feature = tile * args.tile_features;
 #pragma unroll
     for (int later = 1; later < kParts; ++later)
@@ -56,7 +61,7 @@ struct Tile {
     const bool up = args.gated() && row >= args.tile_features;
     const int within = row - up * args.tile_features, own = feature + within;
     const bool exists = within < args.tile_features && own < args.features(part);
-    const int array = up && args.paired ? 1 : part, first = up && !args.paired ? args.features(0) : 0;
+    const int array = up && paired ? 1 : part, first = up && !paired ? args.features(0) : 0;
     return {array, exists ? first + own : 0, exists};
   }
 

@@ -3,8 +3,8 @@
 //   in      `x` is [tokens, depth], and `weights` has the arrays of W as [rows, depth]. See linear.cuh
 //   out     see linear.cuh
 //   launch  a block of Shape::kThreads threads for each tile
-//   order   k goes in slices of 16. The even slices are summed from zero, in order, and so are the odd ones. The two
-//           shares are added, and then the bias. No size of a tile or of the grid comes into that
+//   order   patches.cuh deals k into two shares. Each is summed from zero, in order. They are added, and then the
+//           bias. No size of a tile or of the grid comes into that
 //   PDL     reads W before its wait if that is `constant`, and else only has L2 fetch it
 //
 // The weights are the tensor cores' 16-row operand, and the tokens their columns. All threads copy, through a ring of
@@ -14,12 +14,10 @@
 
 #include <rtkernels/pdl.cuh>
 
-#include "../common/mma.cuh"
-#include "quantized.cuh"
+#include "patches.cuh"
 
 namespace rtkernels::layers {
 
-constexpr int kShares = 2, kSlice = 16;
 constexpr int kLeadDepth = 256;  // of k: about as long as the next kernel takes to start
 
 template <class T>
@@ -27,44 +25,25 @@ struct Factors {
   Array<const T> x, weights[kParts];  // the latter's outer axes are (rows, experts)
 };
 
-// Pieces are swizzled, so that those of 8 neighbouring rows lie in different banks.
-template <int kPitch>
-__device__ u32 swizzled(u32 row, u32 piece) {
-  return row * kPitch + (piece ^ (kPitch < 128 ? row / 2 % 4 : row % 8)) * 16;
-}
-
-// A tile, the depth of a step, a warp's patch of the tile, and the bits of a weight.
-template <int kTileRows, int kTileTokens, int kStepDepth, int kRingSlots, int kWarpRows, int kWarpTokens,
-          int kWeightBits>
-struct LinearShape {
-  static constexpr int kRows = kTileRows, kTokens = kTileTokens, kDepth = kStepDepth, kSlots = kRingSlots;
-  static constexpr int kPatchRows = kWarpRows, kPatchTokens = kWarpTokens, kBits = kWeightBits;
-  static constexpr int kPatches = kRows / kPatchRows * (kTokens / kPatchTokens), kThreads = kShares * kPatches * kWarp;
-
-  // A slot is the tile's rows of W and then of x, each kDepth deep.
-  static constexpr int kPitch = 2 * kDepth, kWeightPitch = kDepth * kBits / 8;
-  static constexpr int kXOffset = kRows * kWeightPitch, kSlotBytes = kXOffset + kTokens * kPitch;
-  static_assert(kDepth % (kBits < 16 ? 128 : 64) == 0 && kRows % kPatchRows == 0 && kTokens % kPatchTokens == 0);
-};
-
 // A thread's part in copying kCount rows into slots: one piece of every kPass'th row. What doesn't exist is zeros.
 template <class T, class Shape, int kCount, int kBits>
 class RowCopier {
   static constexpr int kPacking = 16 / kBits, kPitch = 2 * Shape::kDepth / kPacking, kPieces = kPitch / 16;
   static constexpr int kPass = Shape::kThreads / kPieces, kCopies = kCount / kPass;
-  static_assert(kCount % kPass == 0 && kPass % 8 == 0);
+  static constexpr bool kByOctets = kBits != Shape::kBits;
+  static_assert(kCount % kPass == 0 && kPass % (kByOctets ? 2 : 8) == 0);
 
   const T* from[kCopies];
   bool exists[kCopies];
   u32 to;
-  int end;  // of k, for this thread's piece
+  int depth, end;  // of k, and the same for this thread's piece
 
  public:
   // `find(row, start)` sets the start of a row, and says whether it exists.
   template <class Find>
-  __device__ RowCopier(u32 rows, int depth, Find find) {
+  __device__ RowCopier(u32 rows, int depth, Find find) : depth(depth) {
     const int row = threadIdx.x / kPieces, piece = threadIdx.x % kPieces;
-    to = rows + swizzled<kPitch>(row, piece), end = depth - piece * kPiece * kPacking;
+    to = rows + swizzled<kPitch, kByOctets>(row, piece), end = depth - piece * kPiece * kPacking;
 #pragma unroll
     for (int i = 0; i < kCopies; ++i) {
       exists[i] = find(row + i * kPass, from[i]);
@@ -74,6 +53,7 @@ class RowCopier {
 
   // `slot` is in bytes from the first.
   __device__ void copy(u32 k, u32 slot) const {
+    if (Shape::kBits < 16 && k >= depth) return;  // where instructions are dear
 #pragma unroll
     for (int i = 0; i < kCopies; ++i)
       copy_async(to + slot + i * kPass * kPitch, from[i] + k / kPacking, exists[i] && int(k) < end);
@@ -84,86 +64,6 @@ class RowCopier {
 #pragma unroll
     for (int i = 0; i < kCopies; ++i)
       if (exists[i] && int(k) < end && threadIdx.x % 2 == 0) prefetch_to_l2(from[i] + k / kPacking);
-  }
-};
-
-// A warp's share of the sums for its patch of the tile.
-template <class T, class Shape>
-class Patch {
-  static constexpr int kDown = Shape::kPatchRows / 16, kAcross = Shape::kPatchTokens / 16, kBits = Shape::kBits;
-
- public:
-  using Weights = Dequantizer<T, kBits, kBits == 16 ? 128 : Shape::kDepth>;
-
- private:
-  int row, token;
-  u32 weights_at, x_at;  // where this lane points ldmatrix, for the warp's first slice of a slot
-  float sums[kDown][8 * kAcross] = {};
-  Weights dequantizers[kDown];
-
- public:
-  static constexpr int kSlices = Shape::kDepth / (kShares * kSlice);  // that a warp takes of a slot
-
-  struct Slice {
-    u32 weights[kDown][4], x[kAcross][4];
-  };
-
-  const int share = warp_id() / Shape::kPatches;
-
-  __device__ Patch() {
-    constexpr int kPatchesDown = Shape::kRows / Shape::kPatchRows;
-    const int patch = warp_id() % Shape::kPatches, lane = lane_id();
-    row = patch % kPatchesDown * Shape::kPatchRows, token = patch / kPatchesDown * Shape::kPatchTokens;
-    weights_at = kBits == 16
-                     ? swizzled<Shape::kPitch>(row + lane % 16, 2 * share + lane / 16)
-                     : swizzled<Shape::kWeightPitch>(row + lane / 4, 0) ^ (2 * kBits * share + Weights::lanes_byte());
-    x_at = Shape::kXOffset + swizzled<Shape::kPitch>(token + lane / 16 * 8 + lane % 8, 2 * share + lane / 8 % 2);
-  }
-
-  // Calls `work(dequantizer, its first row)`, if there are any.
-  template <class Work>
-  __device__ void dequantizing(Work work) {
-#pragma unroll
-    for (int i = 0; kBits < 16 && i < kDown; ++i) work(dequantizers[i], row + 16 * i);
-  }
-
-  // The warp's slices are 64 bytes apart, which the swizzle exchanges within each 128.
-  __device__ void load(Slice& to, const u8* ring, u32 slot, int slice) const {
-    const auto at = [&](u32 first, int i) {
-      return shared_address(ring) + slot + (first ^ slice % 2 * 64) + slice / 2 * 128 + 16 * i * Shape::kPitch;
-    };
-#pragma unroll
-    for (int i = 0; i < kDown; ++i) {
-      if constexpr (kBits == 16) {
-        load_matrices(to.weights[i], at(weights_at, i));
-      } else {
-        const u8* first = ring + slot + (weights_at ^ 4 * kBits * slice) + 16 * i * Shape::kWeightPitch;
-        Weights::load(to.weights[i], first, Shape::kWeightPitch, dequantizers[i].factors(slice));
-      }
-    }
-#pragma unroll
-    for (int i = 0; i < kAcross; ++i) load_matrices(to.x[i], at(x_at, i));
-  }
-
-  __device__ void multiply(const Slice& slice) {
-#pragma unroll
-    for (int i = 0; i < kDown; ++i) {
-#pragma unroll
-      for (int j = 0; j < 2 * kAcross; ++j)
-        mma(T{}, sums[i] + 4 * j, slice.weights[i], slice.x[j / 2][j % 2 * 2], slice.x[j / 2][j % 2 * 2 + 1]);
-    }
-  }
-
-  template <bool kAdds>
-  __device__ void publish(Sums<Shape::kTokens, Shape::kRows>& tile) const {
-#pragma unroll
-    for (int i = 0; i < kDown; ++i) {
-#pragma unroll
-      for (int j = 0; j < 8 * kAcross; ++j) {
-        float& place = tile.of_lane(token, row + 16 * i, j);
-        place = kAdds ? place + sums[i][j] : sums[i][j];
-      }
-    }
   }
 };
 
@@ -190,9 +90,7 @@ __device__ void multiply_tile(const Linear<T>& args, const Factors<T>& factors, 
     return tile.token + row < tile.end;
   });
   using Warp = Patch<T, Shape>;
-  using Weights = typename Warp::Weights;
-  Warp patch;
-  patch.dequantizing([&](Weights& one, int row) { one.aim(args, format, tile, row, expert); });
+  Warp patch(args, format, tile, expert);
 
   // 2. Fill the ring: with W while the kernel before this one ends, and then with x.
   if (!args.constant) {
@@ -209,33 +107,30 @@ __device__ void multiply_tile(const Linear<T>& args, const Factors<T>& factors, 
   // 3. Multiply each slice while the next is on its way to the registers. So a slot is free before its last slice is
   //    multiplied, and one barrier says both that and that the next slot has landed.
   typename Warp::Slice slices[2];
-  const auto begin_step = [&](int k, u32 slot) {
-    patch.dequantizing([&](Weights& one, int) { one.begin(format, k); });
-    patch.load(slices[0], memory.ring, slot, 0);
-  };
-  patch.dequantizing([&](Weights& one, int) { one.fetch(format, 0); });
+  patch.start();
   wait_for_copy_groups<kSlots - 1>();
   __syncthreads();
-  begin_step(0, 0);
+  patch.load(slices[0], memory.ring, 0, 0);
   u32 slot = 0;
 #pragma unroll 1
   for (int k = 0; k < args.depth; k += kDepth) {
     if (args.depth - k <= kSlots * kDepth + kLeadDepth) pdl_trigger();
 #pragma unroll
     for (int slice = 1; slice < Warp::kSlices; ++slice) {
-      patch.load(slices[slice % 2], memory.ring, slot, slice);
+      patch.load(slices[slice % 2], memory.ring + slot, k, slice);
       patch.multiply(slices[1 - slice % 2]);
     }
     wait_for_copy_groups<kSlots - 2>();
     __syncthreads();
     const u32 freed = slot;
     slot = slot == (kSlots - 1) * kSlotBytes ? 0 : slot + kSlotBytes;
-    begin_step(k + kDepth, slot);
+    patch.load(slices[0], memory.ring + slot, k + kDepth, 0);
     weights.copy(k + kSlots * kDepth, freed), x.copy(k + kSlots * kDepth, freed), end_copy_group();
     patch.multiply(slices[1]);
   }
 
   // 4. The sums take the ring's place, and the second share is added to the first.
+  patch.end();
   wait_for_copies();
   __syncthreads();
   if (patch.share == 0) patch.template publish<false>(memory.sums);

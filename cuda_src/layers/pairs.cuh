@@ -12,6 +12,9 @@ __device__ u32 add_pairs(u32 a, u32 b);
 template <class T>
 __device__ u32 multiply_pairs(u32 a, u32 b);
 
+template <class T>
+__device__ u32 multiply_add_pairs(u32 a, u32 b, u32 c);
+
 // Before sm_90, bfloat16 has only the fused form: a * 1 + b, and a * b + -0.
 template <>
 __device__ inline u32 add_pairs<bf16>(u32 a, u32 b) {
@@ -22,6 +25,18 @@ __device__ inline u32 add_pairs<bf16>(u32 a, u32 b) {
 template <>
 __device__ inline u32 multiply_pairs<bf16>(u32 a, u32 b) {
   asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(0x80008000));
+  return a;
+}
+
+template <>
+__device__ inline u32 multiply_add_pairs<bf16>(u32 a, u32 b, u32 c) {
+  asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  return a;
+}
+
+template <>
+__device__ inline u32 multiply_add_pairs<fp16>(u32 a, u32 b, u32 c) {
+  asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
   return a;
 }
 

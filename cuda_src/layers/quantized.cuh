@@ -3,7 +3,11 @@
 //   8 bits  e4m3 values q. A weight is q * scale
 //   4 bits  numbers q from 0 to 15, the first of two in a byte's low half. A weight is (q - zero point) * scale
 //
-// A weight is rounded to T, just as in a dequantised copy of the model. So the sums don't know the format.
+// A weight is rounded to T, just as in a dequantised copy of the model.
+//
+// Instructions set the pace here, so the terms of a sum go in the order that needs fewest. A *step* is 128 bytes of a
+// row. Each of the row's four lanes takes two neighbouring pieces of it, and so needs no other lane's scales. Every 8
+// of a lane's weights, an *octet*, make its part of two products. x has to follow that order.
 #pragma once
 
 #include "../common/fp8.cuh"
@@ -11,52 +15,89 @@
 
 namespace rtkernels::layers {
 
-constexpr int kUnit = 32;  // of k. No group is shorter
+// The bits of a weight. Without zero points, 4 bits take fewer instructions.
+template <int kWeightBits, bool kHasZeroPoints = false>
+struct Format {
+  static constexpr int kBits = kWeightBits, kStep = 1024 / kBits;  // of k
+  static constexpr bool kZeroPoints = kHasZeroPoints;
+};
 
-// The bits of the least number whose last bit is worth 1. A small integer is added to it by an OR.
+// Four bits are made a number where they lie, as the end of a mantissa or the four bits before that. kBase has the
+// other bits, and times 2^kGain, the last one is worth 2^-kRest. In bfloat16 the eighth bit is the exponent's. So the
+// base is 0 there, from where subnormals and the first normals are evenly spaced.
 template <class T>
-constexpr u32 kCountsInOnes = 0x6400;
+struct Nibbles {
+  static constexpr u32 kBase = 0x64006400;
+  static constexpr int kGain = 0, kRest = 0;
+  __device__ static constexpr u32 power(int exponent) { return 0x04000400u * (15 + exponent); }  // of 2, as a pair
+};
+
 template <>
-inline constexpr u32 kCountsInOnes<bf16> = 0x4300;
+struct Nibbles<bf16> {
+  static constexpr u32 kBase = 0;
+  static constexpr int kGain = 127, kRest = 6;
+  __device__ static constexpr u32 power(int exponent) { return 0x00800080u * (127 + exponent); }
+};
 
 // For each array of W. The outer axes are (rows, experts), and a row has an item for each group of k.
 struct Quantization {
   Array<const u16> scales[kParts];       // of T, or float32. One row serves 2^row_bits rows of W
   Array<const u32> zero_points[kParts];  // or null, for 8. One row serves 8 rows of W, 4 bits each
   int row_bits[kParts];
-  int group_bits, last_group, is_float;
+  int group_bits, last_group, is_float;  // a group is at least 32 long
 };
 
-// A warp's 16 rows of a tile, in steps of kDepth. Each row has four lanes, which take turns to fetch its units' scales.
-template <class T, int kBits, int kDepth>
+// Eight values of x, as the `b` of an octet's two products. One mask takes out nibbles that are four apart.
+template <int kBits>
+__device__ uint4 as_octet(uint4 x) {
+  if (kBits == 8) return x;
+  return {__byte_perm(x.x, x.z, 0x5410), __byte_perm(x.x, x.z, 0x7632), __byte_perm(x.y, x.w, 0x5410),
+          __byte_perm(x.y, x.w, 0x7632)};
+}
+
+// For a warp's 16 rows of a tile, of which a lane has two. It serves kPieces of the lane's pieces in each step.
+template <class T, class F, int kPieces>
 class Dequantizer {
-  static constexpr int kHeld = kDepth / (4 * kUnit);
-  static constexpr u32 kBase = kCountsInOnes<T>;
+  using Nibble = Nibbles<T>;
+  static constexpr int kGroups = F::kBits == 4 ? kPieces : 1;
+
+  // With a base of 0 and a zero point of 8, one multiply-add gives a weight. Its factor would overflow, so all weights
+  // are made 2^kShrink times too small.
+  static constexpr bool kFused = F::kBits == 4 && !F::kZeroPoints && Nibble::kBase == 0;
+  static constexpr int kShrink = 40;
+  static constexpr u32 kMinus = 0x80008000;
 
   const u16* scales[2];
   const u32* zero_points[2];
-  u32 coming[2][kHeld][2], held[2][kHeld];
+  int first_k;
+
+  struct {
+    u32 scale, zero_points;
+  } coming[2][kGroups];
+
+  struct {
+    u32 common, of_nibble[2];  // a scale and offsets, or if fused an offset and scales. 8 bits have a float32 scale
+  } held[2][kGroups];
 
  public:
-  // For this lane's two rows: a float32 scale, or with 4 bits, the scale and then -(kBase + zero point) in T.
-  struct Factors {
-    u32 of[2];
-  };
-
-  // Where this lane's first weights lie in their row.
-  __device__ static u32 lanes_byte() { return lane_id() % 4 * kBits / 4; }
+  static constexpr int kOctets = F::kStep / 64;  // in a piece
 
   // A row that doesn't exist borrows the scales of one that does.
-  __device__ void aim(const Linear<T>& args, const Quantization& format, Tile tile, int first_row, int expert) {
+  __device__ void aim(const Linear<T>& args, const Quantization& format, Tile tile, int first_row, int expert,
+                      int first_piece) {
+    first_k = (lane_id() % 4 * 2 + first_piece) * 8 * kOctets;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const WeightRow row = tile.row(args, first_row + 8 * half + lane_id() / 4);
-      scales[half] = format.scales[row.array].at(row.index >> format.row_bits[row.array], expert);
-      zero_points[half] = format.zero_points[row.array].at(row.index / 8, expert);
+      scales[half] = pinned(format.scales[row.array].at(row.index >> format.row_bits[row.array], expert));
+      if (F::kZeroPoints) zero_points[half] = pinned(format.zero_points[row.array].at(row.index / 8, expert));
+    }
 #pragma unroll 1
-      for (int group = lane_id() % 4 * 8; group <= format.last_group; group += 4 * 8) {
+    for (u32 group = lane_id() % 4 * 16; group <= format.last_group; group += 4 * 16) {
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
         prefetch_to_l2(scales[half] + (group << format.is_float));
-        if (format.zero_points[0].data) prefetch_to_l2(zero_points[half] + group);
+        if (F::kZeroPoints) prefetch_to_l2(zero_points[half] + group);
       }
     }
   }
@@ -64,50 +105,64 @@ class Dequantizer {
   // Starts the loads for the step that begins at k.
   __device__ void fetch(const Quantization& format, int k) {
 #pragma unroll
-    for (int i = 0; i < 2 * kHeld; ++i) {
-      const int half = i % 2,
-                group = min((k + (i / 2 * 4 + lane_id() % 4) * kUnit) >> format.group_bits, format.last_group);
-      u32(&to)[2] = coming[half][i / 2];
-      to[0] = kBits == 8 && format.is_float ? reinterpret_cast<const u32*>(scales[half])[group] : scales[half][group];
-      to[1] = kBits == 4 && format.zero_points[0].data ? zero_points[half][group] : 0x88888888;
+    for (int i = 0; i < 2 * kGroups; ++i) {
+      const u32 half = i % 2, group = min((k + first_k + i / 2 * 32) >> format.group_bits, format.last_group);
+      const bool is_float = F::kBits == 8 && format.is_float;
+      coming[half][i / 2] = {is_float ? reinterpret_cast<const u32*>(scales[half])[group] : scales[half][group],
+                             F::kZeroPoints ? zero_points[half][group] : 0};
     }
   }
 
   // Begins the step that was fetched, which is the one at k.
   __device__ void begin(const Quantization& format, int k) {
 #pragma unroll
-    for (int i = 0; i < 2 * kHeld; ++i) {
+    for (int i = 0; i < 2 * kGroups; ++i) {
       const auto [scale, zeros] = coming[i % 2][i / 2];
-      if constexpr (kBits == 8) {
-        held[i % 2][i / 2] =
-            __float_as_uint((format.is_float ? __uint_as_float(scale) : T::low(scale)) * fp8::kWidenedUnit);
+      const u32 pair = __byte_perm(scale, 0, 0x1010);
+      auto& to = held[i % 2][i / 2];
+      if constexpr (F::kBits == 8) {
+        to.common = __float_as_uint((format.is_float ? __uint_as_float(scale) : T::low(scale)) * fp8::kWidenedUnit);
+      } else if constexpr (kFused) {
+        constexpr int kUnit = Nibble::kGain + Nibble::kRest - kShrink;
+        to = {multiply_pairs<T>(pair, Nibble::power(3 - kShrink) | kMinus),
+              {multiply_pairs<T>(pair, Nibble::power(kUnit)), multiply_pairs<T>(pair, Nibble::power(kUnit - 4))}};
       } else {
-        held[i % 2][i / 2] = scale | (0x8000 | kBase | zeros >> lane_id() / 4 * 4 & 15) << 16;
+        const u32 zero = (F::kZeroPoints ? zeros >> lane_id() / 4 * 4 & 15 : 8) * 0x10001;
+        to = {multiply_pairs<T>(pair, Nibble::power(Nibble::kRest)),
+              {multiply_pairs<T>(zero | Nibble::kBase, Nibble::power(Nibble::kGain) | kMinus),
+               multiply_pairs<T>(zero << 4 | Nibble::kBase, Nibble::power(Nibble::kGain - 4) | kMinus)}};
       }
     }
-    fetch(format, k + kDepth);
+    fetch(format, k + F::kStep);
   }
 
-  // The whole warp must call it.
-  __device__ Factors factors(int unit) const {
-    return {{__shfl_sync(kAllLanes, held[0][unit / 4], unit % 4, 4),
-             __shfl_sync(kAllLanes, held[1][unit / 4], unit % 4, 4)}};
-  }
-
-  // The `a` of a product with 16 values of k. `first` is this lane's first byte of those, in its upper row.
-  __device__ static void load(u32 (&a)[4], const u8* first, int row_pitch, Factors factors) {
+  // The `a` of an octet's two products. `pieces` are by row, and `octet` counts on through them.
+  __device__ void widen(u32 (&a)[2][4], const Piece<T> (&pieces)[2][kPieces], int octet) const {
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const u8* pair = first + i % 2 * 8 * row_pitch + i / 2 * kBits;
-      const u32 factor = factors.of[i % 2];
-      if constexpr (kBits == 8) {
-        const u32 wide = fp8::widen(*reinterpret_cast<const u16*>(pair)).x;
-        a[i] = T::pack(fp16::low(wide) * __uint_as_float(factor), fp16::high(wide) * __uint_as_float(factor));
+    for (int i = 0; i < 8; ++i) {
+      const int product = i / 4, second = i / 2 % 2, half = i % 2;
+      const auto& factors = held[half][octet / kOctets % kGroups];
+      const u32* words = pieces[half][octet / kOctets].words;
+      u32& weights = a[product][i % 4];
+      if constexpr (F::kBits == 8) {
+        const uint2 four = fp8::widen(words[octet % kOctets * 2 + product]);
+        const u32 pair = second ? four.y : four.x;
+        const float scale = __uint_as_float(factors.common);
+        weights = T::pack(fp16::low(pair) * scale, fp16::high(pair) * scale);
       } else {
-        const u32 raised = *pair * 0x1001u & 0x000f000f | kBase * 0x10001;
-        a[i] = multiply_pairs<T>(add_pairs<T>(raised, __byte_perm(factor, 0, 0x3232)), __byte_perm(factor, 0, 0x1010));
+        const u32 pair = words[octet % kOctets] >> 8 * product & 0x000f000f << 4 * second | Nibble::kBase;
+        const u32 own = factors.of_nibble[second], gain = Nibble::power(Nibble::kGain - 4 * second);
+        weights = kFused ? multiply_add_pairs<T>(pair, own, factors.common)
+                         : multiply_pairs<T>(multiply_add_pairs<T>(pair, gain, own), factors.common);
       }
     }
+  }
+
+  // After the last step.
+  template <int kCount>
+  __device__ static void end(float (&sums)[kCount]) {
+#pragma unroll
+    for (float& sum : sums) sum *= kFused ? float(1ull << kShrink) : 1;
   }
 };
 

@@ -47,14 +47,14 @@ struct BatchBlock {
 
   // By one thread.
   __device__ void produce(const Linear<T>& args, const BatchPlan& plan, const TensorMap& w0, const TensorMap& w1,
-                          const TensorMap& w2, const TensorMap& x) {
+                          const TensorMap& w2, const TensorMap& w3, const TensorMap& x) {
     struct Box {
       const TensorMap& map;
       int feature, half;
     };
     const auto half_of = [&](Tile tile, int half) {
       const int array = args.paired ? half : tile.part;
-      const TensorMap& map = array == 0 ? w0 : array == 1 ? w1 : w2;
+      const TensorMap& map = array == 0 ? w0 : array == 1 ? w1 : array == 2 ? w2 : w3;
       return args.gated() ? Box{map, tile.feature, args.paired ? 0 : half}
                           : Box{map, tile.feature + half * kRows / 2, 0};
     };
@@ -207,7 +207,8 @@ template <class T, int kRows, int kSlots, int kSharedBytes>
 __global__ void __launch_bounds__(3 * kWarpgroup, 1)
     sm90_batch_linear(const __grid_constant__ Linear<T> args, const __grid_constant__ BatchPlan plan,
                       const __grid_constant__ TensorMap w0, const __grid_constant__ TensorMap w1,
-                      const __grid_constant__ TensorMap w2, const __grid_constant__ TensorMap x) {
+                      const __grid_constant__ TensorMap w2, const __grid_constant__ TensorMap w3,
+                      const __grid_constant__ TensorMap x) {
   using Block = BatchBlock<T, kRows, kSlots>;
   auto& block = shared_memory<Block, kSharedBytes>();
   if (threadIdx.x < kSlots) block.init(threadIdx.x, plan.ranks);
@@ -216,7 +217,7 @@ __global__ void __launch_bounds__(3 * kWarpgroup, 1)
   const int warpgroup = __shfl_sync(kAllLanes, threadIdx.x / kWarpgroup, 0);
   if (warpgroup == Block::kConsumers) {
     shrink_registers<40>();
-    if (threadIdx.x % kWarpgroup == 0) block.produce(args, plan, w0, w1, w2, x);
+    if (threadIdx.x % kWarpgroup == 0) block.produce(args, plan, w0, w1, w2, w3, x);
   } else {
     grow_registers<232>();
     block.consume(args, plan, warpgroup);

@@ -1,7 +1,8 @@
 // linear: x W^T for few tokens, where all the time goes in reading W.
 //
-//   in      w0, w1 and w2 describe the arrays of W as [half][feature][k], and `x` describes [token][k]. A box of any is
+//   in      w0 to w3 describe the arrays of W as [half][feature][k], and `x` describes [token][k]. A box of any is
 //           kDepth deep, and reads zeros outside its array. A step's boxes are `slot_bytes` in all
+//           With quantised weights, x is as sm90_reorder.cuh leaves it
 //           `ahead` holds some rows of each array of the next product's W, or none, for L2 to fetch
 //   out     see linear.cuh
 //   launch  (splits, tiles) blocks of kConsumers warpgroups and a warp, in clusters of `splits`, from 1 to 3. Quantised
@@ -31,9 +32,9 @@ struct Ahead {
   Array<const T> arrays[kParts];
 };
 
-template <class T, int kBits, int kTokens, int kConsumers, int kSlots>
+template <class T, class F, int kTokens, int kConsumers, int kSlots>
 struct LinearBlock {
-  static constexpr int kBoxes = 16 / kBits;  // of x, for one of W
+  static constexpr int kBoxes = 16 / F::kBits;  // of x, for one of W
   static constexpr int kRows = 64 * kConsumers, kThreads = kConsumers * kWarpgroup + kWarp;
 
   struct alignas(1024) Slot {
@@ -47,7 +48,7 @@ struct LinearBlock {
   Barrier full[kSlots], free[kSlots];
 
   __device__ static Tile tile(const Linear<T>& args) {
-    return Tile(args, blockIdx.y, kBits < 16 ? blockIdx.z * kTokens : 0);
+    return Tile(args, blockIdx.y, F::kBits < 16 ? blockIdx.z * kTokens : 0);
   }
 
   // By one thread, for the steps [first, end). `up` counts only if the halves are paired.
@@ -117,39 +118,44 @@ struct LinearBlock {
   // The same, with the weights in registers. A box's are worked out while the box before is multiplied.
   __device__ void consume(const Linear<T>& args, const Quantization& format, int first, int end,
                           float (&sum)[kTokens / 2]) {
-    using Weights = Dequantizer<T, kBits, kBoxes * kDepth>;
-    const u32 row = 16 * warp_id() + lane_id() / 4, mine = (row * 2 * kDepth + Weights::lanes_byte()) ^ row % 8 * 16;
-    Weights weights;
-    weights.aim(args, format, tile(args), 16 * warp_id(), 0);
+    const u32 row = 16 * warp_id() + lane_id() / 4, mine = row * 2 * kDepth + (lane_id() % 4 * 2 ^ row % 8) * 16;
+    Dequantizer<T, F, 2> weights;
+    weights.aim(args, format, tile(args), 16 * warp_id(), 0, 0);
     pdl_wait();
-    weights.fetch(format, first * kBoxes * kDepth);
+    weights.fetch(format, first * F::kStep);
 
     RingPosition<kSlots> ring;
-#pragma unroll 1
-    for (int step = first; step < end; ++step, ring.advance()) {
+    Piece<T> pieces[2][2];
+    const auto take = [&](int step) {
       const u8* bytes = reinterpret_cast<const u8*>(slots[ring.slot].weights);
-      const Operand x(shared_address(slots[ring.slot].x), 16, 1024, true);
-      weights.begin(format, step * kBoxes * kDepth);
       full[ring.slot].wait(ring.lap);
-      u32 a[2][4][4];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) pieces[i % 2][i / 2] = Piece<T>::load(bytes + (mine ^ i / 2 * 16), i % 2 * kDepth);
+      weights.begin(format, step * F::kStep);
+    };
+    take(first);
+#pragma unroll 1
+    for (int step = first; step < end; ++step) {
+      const u32 slot = ring.slot;
+      const Operand x(shared_address(slots[slot].x), 16, 1024, true);
+      u32 a[2][2][2][4];
 #pragma unroll
       for (int box = 0; box < kBoxes; ++box) {
+        if (box > 1) wgmma_wait_for_earlier();
 #pragma unroll
-        for (int unit = 0; unit < 2; ++unit) {
-          const auto factors = weights.factors(2 * box + unit);
-#pragma unroll
-          for (int slice = 2 * unit; slice < 2 * unit + 2; ++slice)
-            Weights::load(a[box % 2][slice], bytes + (mine ^ (4 * box + slice) * 2 * kBits), 2 * kDepth, factors);
-        }
+        for (int octet = 0; octet < 2; ++octet) weights.widen(a[box % 2][octet], pieces, 2 * box + octet);
         box ? wgmma_begin() : wgmma_begin(sum);
 #pragma unroll
-        for (int slice = 0; slice < 4; ++slice)
-          wgmma<T, kTokens, false>(sum, a[box % 2][slice], x.at(2 * (box * kTokens * kDepth + 16 * slice)));
+        for (int i = 0; i < 4; ++i)
+          wgmma<T, kTokens, false>(sum, a[box % 2][i / 2][i % 2], x.at(2 * (box * kTokens * kDepth + 16 * i)));
         wgmma_commit();
-        box < kBoxes - 1 ? wgmma_wait_for_earlier() : wgmma_wait(sum);
       }
-      free[ring.slot].arrive();
+      ring.advance();
+      if (step + 1 < end) take(step + 1);
+      wgmma_wait(sum);
+      free[slot].arrive();
     }
+    weights.end(sum);
   }
 
   // The sums take the ring's place.
@@ -184,15 +190,15 @@ struct LinearBlock {
   }
 };
 
-template <class T, int kBits, int kTokens, int kConsumers, int kSlots, int kSharedBytes>
+template <class T, class F, int kTokens, int kConsumers, int kSlots, int kSharedBytes>
 __global__ void __launch_bounds__(kConsumers* kWarpgroup + kWarp, 1)
     sm90_linear(const __grid_constant__ Linear<T> args, const __grid_constant__ Ahead<T> ahead, int slot_bytes,
                 const __grid_constant__ TensorMap w0, const __grid_constant__ TensorMap w1,
-                const __grid_constant__ TensorMap w2, const __grid_constant__ TensorMap x,
-                const __grid_constant__ Quantization format) {
+                const __grid_constant__ TensorMap w2, const __grid_constant__ TensorMap w3,
+                const __grid_constant__ TensorMap x, const __grid_constant__ Quantization format) {
   const int part = Tile(args, blockIdx.y).part;
-  const TensorMap& weights = part == 0 ? w0 : part == 1 ? w1 : w2;
-  auto& block = shared_memory<LinearBlock<T, kBits, kTokens, kConsumers, kSlots>, kSharedBytes>();
+  const TensorMap& weights = part == 0 ? w0 : part == 1 ? w1 : part == 2 ? w2 : w3;
+  auto& block = shared_memory<LinearBlock<T, F, kTokens, kConsumers, kSlots>, kSharedBytes>();
   if (threadIdx.x < kSlots) {
     block.full[threadIdx.x].init(1), block.free[threadIdx.x].init(kConsumers * kWarpgroup);
     fence_async_proxy();
@@ -202,13 +208,12 @@ __global__ void __launch_bounds__(kConsumers* kWarpgroup + kWarp, 1)
   }
   __syncthreads();
 
-  constexpr int kStep = kDepth * 16 / kBits;
-  const int first = first_step<kStep>(args, blockIdx.x, gridDim.x),
-            end = first_step<kStep>(args, blockIdx.x + 1, gridDim.x);
+  const int first = first_step<F::kStep>(args, blockIdx.x, gridDim.x),
+            end = first_step<F::kStep>(args, blockIdx.x + 1, gridDim.x);
   const int warpgroup = __shfl_sync(kAllLanes, threadIdx.x / kWarpgroup, 0);
   float sum[kTokens / 2] = {};
   if (warpgroup < kConsumers) {
-    if constexpr (kBits == 16) {
+    if constexpr (F::kBits == 16) {
       block.consume(warpgroup, end - first, sum);
     } else {
       block.consume(args, format, first, end, sum);

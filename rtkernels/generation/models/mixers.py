@@ -98,9 +98,7 @@ class GatedDeltaNet(NamedTuple):
     state: int
     """Its convolution's, which its recurrence's follows."""
     first: Projection
-    """Queries, keys and values as one, and the output's gate."""
-    gates: Projection
-    """a and b."""
+    """Queries, keys and values as one; the output's gate; a; and b."""
     filters: Tensor
     a_log: Tensor
     dt_bias: Tensor
@@ -109,11 +107,10 @@ class GatedDeltaNet(NamedTuple):
 
     @property
     def exact(self) -> bool:
-        return self.first.exact and self.gates.exact and self.out.exact
+        return self.first.exact and self.out.exact
 
     def __call__(self, x: Tensor, at: Pass, then: Projection | None) -> Tensor:
-        (joined, z), (tail, matrix) = self.first(x, self.out), at.states[self.state : self.state + 2]
-        a, b = self.gates(x)
+        (joined, z, a, b), (tail, matrix) = self.first(x, self.out), at.states[self.state : self.state + 2]
         g, beta = rkt.delta_gates(a, b, self.a_log, self.dt_bias)
         key_width, layer = (joined.shape[-1] - z.shape[-1]) // 2, matrix.layer
         q, k, v = at.mix(tail, joined, self.filters, None, "silu").split([key_width, key_width, z.shape[-1]], -1)

@@ -60,7 +60,7 @@ class Separate(Projection):
         self.parts, self.exact = parts, all(one.exact for one in parts)
 
     def __call__(self, x: Tensor, then: Projection | None = None) -> Sequence[Tensor]:
-        return [part(x)[0] for part in self.parts]
+        return [one for part in self.parts for one in part(x)]
 
 
 class Dense(Projection):

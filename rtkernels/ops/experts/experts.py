@@ -24,19 +24,20 @@ from rtkernels.ops.kv.layouts import HALF_TYPES, gpu_dtype
 from rtkernels.ops.layers.base import PIECE, VALUES, check_width
 from rtkernels.ops.layers.linear import MAX_WIDTH
 from rtkernels.ops.layers.linear_portable import FACTORS, TileShape
-from rtkernels.ops.layers.linear_product import Product, count_tiles
+from rtkernels.ops.layers.linear_product import PLAIN, QUANTIZED, Product, count_tiles
 from rtkernels.ops.layers.quantized import PACKED, SCALES, ZERO_POINTS, Weight, arrays_of, quantization
 from rtkernels.reference import experts as reference
 from rtkernels.reference.layers import ACTIVATIONS
 from rtkernels.runtime.device import Device
 
 _FILE = "experts/experts.cuh"
-SHAPES = {
-    16: (TileShape(64, 16, 128, 4, 16, 16), TileShape(128, 64, 64, 4, 32, 64)),
-    8: (TileShape(64, 16, 128, 6, 16, 16, 8), TileShape(128, 64, 128, 3, 32, 64, 8)),
-    4: (TileShape(64, 16, 128, 6, 16, 16, 4), TileShape(128, 64, 128, 4, 32, 64, 4)),
+_SIZES = {
+    16: ((64, 16, 128, 4, 16, 16), (128, 64, 64, 4, 32, 64)),
+    8: ((64, 8, 128, 5, 32, 8), (128, 64, 128, 3, 32, 64)),
+    4: ((64, 8, 256, 4, 32, 8), (128, 32, 256, 3, 32, 32)),
 }
-"""By a weight's bits: for experts with few tokens each, where an SM holds several blocks, and for those with many."""
+SHAPES = {one: [TileShape(*sizes, one) for sizes in _SIZES[one.bits]] for one in (PLAIN, *QUANTIZED)}
+"""For experts with few tokens each, where an SM holds several blocks, and for those with many."""
 _FEW = 12
 _LINEAR = {
     (dtype, shape): shape.variant(dtype, _FILE, "experts_linear")
@@ -57,8 +58,9 @@ _PAIRS = Struct(
 _SUM = Struct(
     _FILE,
     "Combine<rtkernels::bf16>",
-    **dict.fromkeys(("results", "shared", "places", "weights", "shared_weight", "out"), ARRAY),
-    **dict.fromkeys(("top_k", "pieces"), "int32"),
+    pairs=_PAIRS,
+    **dict.fromkeys(("results", "shared", "weights", "shared_weight", "out"), ARRAY),
+    pieces="int32",
 )
 _WEIGHTS = ("gate_up", "down")
 _FORMAT = {"": VALUES._replace(dtypes=(*VALUES.dtypes, *PACKED.dtypes)), "_scales": SCALES, "_zero_points": ZERO_POINTS}
@@ -111,6 +113,8 @@ class Experts(Operation):
             raise ValueError(f"down has rows of {down.depth} weights; they should have {shape[1] // 2}")
         gate_up.check_format(call.x)
         down.check_format(call.x)
+        if gate_up.format != down.format:
+            raise ValueError("only one of gate_up and down has zero points; they should be alike")
         if call.shared is not None:
             call.shared.expect(call.x.shape, "like x")
             call.shared.expect_dtype_of(call.x)
@@ -127,28 +131,30 @@ class Experts(Operation):
         if not (count := tokens * top_k):
             return []
         by_token = (call.x, call.chosen, call.weights, call.shared, call.shared_weight, call.outputs["mixed"])
-        rows, shape = as_rows(by_token, tuple(outer)), SHAPES[gate_up.bits][count > _FEW * experts]
-        most_runs = min(experts, count) + (count - min(experts, count)) // shape.tokens
-        places, by_place = call.scratch((tokens, top_k), "int32"), call.scratch((count,), "int32")
-        runs = call.scratch((most_runs, 4), "int32")
+        rows, shape = as_rows(by_token, tuple(outer)), SHAPES[gate_up.format][count > _FEW * experts]
+        most_runs = min(experts, count) + (count - min(experts, count)) // shape.tokens if tokens > 1 else count
+        places = by_place = runs = None
+        if tokens > 1:
+            places, by_place = call.scratch((tokens, top_k), "int32"), call.scratch((count,), "int32")
+            runs = call.scratch((most_runs, 4), "int32")
         gated, results = call.scratch((count, down.depth), dtype), call.scratch((count, hidden), dtype)
 
-        def multiply(x: Operand, weight: Weight, out: Operand, activation: str | None, sources: Operand | None) -> Step:
+        sizes = {"count": count, "top_k": top_k, "experts": experts, "run_length": shape.tokens, "most_runs": most_runs}
+        pairs = _PAIRS(chosen=rows["chosen"], places=places, tokens=by_place, runs=runs, **sizes)
+
+        def multiply(x: Operand, weight: Weight, out: Operand, activation: str | None) -> Step:
             product = Product(dtype, x, [weight.as_moved(dtype)], (), out, activation, constant_weight=True)
             features = shape.rows // product.halves
             factors = FACTORS(x=x, weights=product.weights)
-            arguments = (product.arguments(features), factors, quantization([weight]), runs, sources)
+            arguments = (product.arguments(features), factors, quantization([weight]), pairs)
             return Step(_LINEAR[dtype, shape], (count_tiles(product.widths, features), most_runs), arguments)
 
-        sizes = {"count": count, "top_k": top_k, "experts": experts, "run_length": shape.tokens, "most_runs": most_runs}
         terms = {name: rows.get(name) for name in ("shared", "weights", "shared_weight")}
-        total = _SUM(
-            results=results, places=places, out=rows["out.mixed"], top_k=top_k, pieces=hidden // PIECE, **terms
-        )
+        total = _SUM(results=results, pairs=pairs, out=rows["out.mixed"], pieces=hidden // PIECE, **terms)
         return [
-            Step(_GROUP, 1, [_PAIRS(chosen=rows["chosen"], places=places, tokens=by_place, runs=runs, **sizes)]),
-            multiply(rows["x"], gate_up, gated, options.activation, by_place),
-            multiply(gated, down, results, None, None),
+            *[Step(_GROUP, 1, [pairs])] * (tokens > 1),
+            multiply(rows["x"], gate_up, gated, options.activation),
+            multiply(gated, down, results, None),
             Step(_COMBINE[dtype], (tokens, -(-hidden // (PIECE * _COMBINE[dtype].threads))), [total]),
         ]
 
@@ -187,8 +193,8 @@ def experts(
 
     Those two are [..., top_k], as `route_experts` gives them. A negative expert is left out, and one that no token
     chose isn't read. `gate_up` [E, 2 * I, hidden] and `down` [E, hidden, I] are of the type of `x`, or both `Quantized`
-    in one format. An expert's result has the bits of two calls of `linear` on the portable backend, the first with the
-    `activation`. The sum is float32, and a token's bits depend on no other token.
+    in one format. An expert's result has the bits of two calls of `linear` or `quantized_linear` on the portable
+    backend, the first with the `activation`. The sum is float32, and a token's bits depend on no other token.
 
     `shared`, like `x`, is added too, times `shared_weight` if that is given, float32 [..., 1].
     """

@@ -34,7 +34,9 @@ _LOGITS = {
     for dtype, name in HALF_TYPES.items()
     for own in (dtype, "float32")
 }
-_CHOOSE = Variant(_FILE, f"choose_experts<{12 * MAX_EXPERTS}>", 32, 12 * MAX_EXPERTS)
+_CHOOSE = {
+    most: Variant(_FILE, f"choose_experts<{most // 32}, {8 * most}>", 32, 8 * most) for most in (128, 384, MAX_EXPERTS)
+}
 _ROUTER = Struct(
     _FILE,
     "Router<rtkernels::bf16, float>",
@@ -70,7 +72,7 @@ class RouteExperts(Operation):
     inputs = {"x": VALUES, "weight": VALUES, "bias": optional(_FLOAT32), "slots": optional(TOKEN_INDEX)}
     outputs = {"chosen": ArraySpec(("int32",), batched=False), "weights": _FLOAT32}
     options = Options
-    variants = (*_LOGITS.values(), _CHOOSE)
+    variants = (*_LOGITS.values(), *_CHOOSE.values())
 
     def output_shapes(self, call: Call, options: Options) -> Sequence[Shape]:
         width, tokens, shape = check_width(call.x, "hidden", PIECE, MAX_WIDTH), call.x.shape[:-1], call.weight.shape
@@ -104,7 +106,8 @@ class RouteExperts(Operation):
         choice = _CHOICE(
             logits=logits, bias=call.bias, slots=rows.get("slots"), experts=experts, **outputs, **options._asdict()
         )
-        return [Step(variant, (-(-tokens // _SIDE), -(-experts // _SIDE)), [router]), Step(_CHOOSE, tokens, [choice])]
+        choose = next(one for most, one in _CHOOSE.items() if experts <= most)
+        return [Step(variant, (-(-tokens // _SIDE), -(-experts // _SIDE)), [router]), Step(choose, tokens, [choice])]
 
     def reference(self, arrays: Sequence[Array], options: Options) -> Sequence[Array]:
         x, weight, bias, slots = arrays

@@ -13,11 +13,12 @@ from rtkernels.ops.kv.layouts import gpu_dtype, view
 from rtkernels.ops.kv.store import token_views
 from rtkernels.ops.layers import linear_hopper, linear_portable
 from rtkernels.ops.layers.base import PIECE, VALUES, check_width
-from rtkernels.ops.layers.linear_product import MAX_PARTS, Product
+from rtkernels.ops.layers.linear_product import MAX_PARTS, PLAIN, Product
 from rtkernels.reference import layers as reference
 from rtkernels.runtime.device import Device
 
 MAX_TOKENS, MAX_WIDTH = 1 << 24, 1 << 20
+_ABSENT = (None,) * (MAX_PARTS - 1)
 _SMALL_WEIGHT_BYTES = 9_000_000
 """Below this, the portable kernel is the faster on Hopper too, as it starts and ends sooner."""
 
@@ -73,7 +74,7 @@ class Linear(Operation):
     }
     outputs = {"product": VALUES}
     options = Options
-    variants = (*linear_hopper.variants(16), *linear_portable.variants(16))
+    variants = (*linear_hopper.variants(PLAIN), *linear_portable.variants(PLAIN))
     sees_addresses = True
     max_tokens = MAX_TOKENS
 
@@ -138,7 +139,7 @@ class Linear(Operation):
         product = self.with_format(call, product)
         is_small = 2 * sum(product.widths) * product.halves * depth < _SMALL_WEIGHT_BYTES
         if options.backend == "hopper" or (options.backend == "auto" and is_hopper and not is_small):
-            return [linear_hopper.step(product, parts(call, "next_weight"), device)]
+            return linear_hopper.steps(product, parts(call, "next_weight"), device, call)
         return [linear_portable.step(product, device)]
 
     def reference(self, arrays: Sequence[Array], options: Options) -> Sequence[Array]:
@@ -161,13 +162,13 @@ def check_options(activation: Any, constant_weight: Any, backend: Any) -> Option
 def spread(name: str, value: Any) -> tuple[Any, ...]:
     """An argument's MAX_PARTS inputs. A long list is one array in plain Python, as no weight has few rows."""
     if not isinstance(value, (tuple, list)) or len(value) >= PIECE:
-        return value, None, None
+        return value, *_ABSENT
     if not 0 < len(value) <= MAX_PARTS:
         raise ValueError(f"{name} holds {len(value)} arrays; it should be an array, or a tuple of up to {MAX_PARTS}")
     for part, one in enumerate(value):
         if one is None:
             raise TypeError(f"{name}[{part}] is None; it should be an array")
-    return (*value, None, None)[:MAX_PARTS]
+    return (*value, *_ABSENT)[:MAX_PARTS]
 
 
 def linear(
@@ -186,7 +187,7 @@ def linear(
     """x @ weight.T + bias, [..., N], for `x` [..., K], `weight` [N, K] and `bias` [N].
 
     With an `activation`, it is `gated_activation` of that, [..., N / 2]. K and the result's width are multiples of 8.
-    `weight` may be a tuple of up to 3 arrays [N_i, K], which stands for their rows one after another, and `bias` is
+    `weight` may be a tuple of up to 4 arrays [N_i, K], which stands for their rows one after another, and `bias` is
     then a tuple too. With an `activation`, that tuple is (gate, up).
 
     All arrays are bfloat16, all float16, or on the CPU all float32. `constant_weight` promises that no kernel which may

@@ -3,18 +3,19 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from rtkernels.dispatch.operation import Operand, Serves, Step, TensorMap, Variant
+from rtkernels.dispatch.operation import Call, Operand, Serves, Step, TensorMap, Variant
 from rtkernels.dispatch.structs import ARRAY, Struct
 from rtkernels.ops.kv.layouts import HALF_TYPES, view
-from rtkernels.ops.layers.linear_product import MAX_PARTS, Product, count_tiles, even_features
+from rtkernels.ops.layers.base import PIECE
+from rtkernels.ops.layers.linear_product import MAX_PARTS, PLAIN, QUANTIZED, Format, Product, count_tiles, even_features
 from rtkernels.runtime.device import Device, get_device
 
 _FILE, _BATCH_FILE = "layers/sm90_linear.cuh", "layers/sm90_batch_linear.cuh"
 _DEPTH, _RING_BYTES = 64, 224 << 10
-_STREAMING_ROWS = {16: {32: (128, 192), 64: (128, 192), 128: (128, 192), 256: (128,)}} | {
-    bits: {32: (128, 192), 64: (128, 192), 128: (128,)} for bits in (8, 4)
+_STREAMING_ROWS = {PLAIN: {32: (128, 192), 64: (128, 192), 128: (128, 192), 256: (128,)}} | {
+    one: {16: (128, 192), 64: (128, 192), 128: (128,)} for one in QUANTIZED
 }
-"""By a weight's bits: the streaming kernel's buckets of tokens, and the rows of weights in their tiles."""
+"""The streaming kernel's buckets of tokens, and the rows of weights in their tiles."""
 _MOST_STREAMED = {1: 128, 2: 128, 3: 256}
 """Tokens, by shares. A weight of three has too few rows for the batch kernel to fill the GPU any sooner."""
 _AHEAD_BYTES = 12 << 20
@@ -25,11 +26,12 @@ _BATCH_COSTS = {(256, 2): 70, (208, 2): 58, (128, 2): 41, (256, 1): 87, (208, 1)
 """The relative time of a tile, by its rows of weights and the blocks that share them."""
 
 
-def _variant(dtype: str, bits: int, tokens: int, rows: int) -> Variant:
-    slot_bytes, sums_bytes = 2 * _DEPTH * (rows + tokens * 16 // bits), 4 * tokens * (rows + 4)
+def _variant(dtype: str, format: Format, tokens: int, rows: int) -> Variant:
+    slot_bytes, sums_bytes = 2 * _DEPTH * (rows + tokens * 16 // format.bits), 4 * tokens * (rows + 4)
     slots = _RING_BYTES // slot_bytes
     shared = max(slots * slot_bytes, sums_bytes) + 1024
-    entry = f"sm90_linear<{HALF_TYPES[dtype]}, {bits}, {tokens}, {rows // 64}, {slots}, {shared}>"
+    weights = f"rtkernels::layers::Format<{format.bits}, {str(format.zero_points).lower()}>"
+    entry = f"sm90_linear<{HALF_TYPES[dtype]}, {weights}, {tokens}, {rows // 64}, {slots}, {shared}>"
     return Variant(_FILE, entry, 2 * rows + 32, shared, "sm_90a", Serves(dtype))
 
 
@@ -42,13 +44,16 @@ def _batch_variant(dtype: str, rows: int) -> Variant:
 
 
 _STREAMING = {
-    (dtype, bits, tokens, rows): _variant(dtype, bits, tokens, rows)
+    (dtype, format, tokens, rows): _variant(dtype, format, tokens, rows)
     for dtype in HALF_TYPES
-    for bits, buckets in _STREAMING_ROWS.items()
+    for format, buckets in _STREAMING_ROWS.items()
     for tokens, heights in buckets.items()
     for rows in heights
 }
 BATCH_VARIANTS = {(dtype, rows): _batch_variant(dtype, rows) for dtype in HALF_TYPES for rows, _ in _BATCH_COSTS}
+_REORDER = {
+    bits: Variant("layers/sm90_reorder.cuh", f"sm90_reorder<{bits}, 128>", 128, only_arch="sm_90a") for bits in (8, 4)
+}
 
 _AHEAD = Struct(
     _FILE, "Ahead<rtkernels::bf16>", rows=("int32", MAX_PARTS), row_bytes="int32", arrays=(ARRAY, MAX_PARTS)
@@ -56,20 +61,26 @@ _AHEAD = Struct(
 _BATCH_PLAN = Struct(_BATCH_FILE, "BatchPlan", shares="int32", ranks="int32", token_tiles="int32")
 
 
-def variants(*bits: int) -> list[Variant]:
-    streaming = [variant for key, variant in _STREAMING.items() if key[1] in bits]
-    return [*streaming, *BATCH_VARIANTS.values()] if 16 in bits else streaming
+def variants(*formats: Format) -> list[Variant]:
+    streaming = [variant for key, variant in _STREAMING.items() if key[1] in formats]
+    return [*streaming, *BATCH_VARIANTS.values()] if PLAIN in formats else [*streaming, *_REORDER.values()]
 
 
-def step(product: Product, next_weights: Sequence[Operand], device: Device) -> Step:
+def steps(product: Product, next_weights: Sequence[Operand], device: Device, call: Call) -> list[Step]:
     """Where a stream can't hold clusters, the batch kernel takes few tokens too, so that no bit changes."""
     rows, moved = sum(product.widths) * product.halves, product.weights[0].shape[1]
-    if product.bits < 16:
-        return _streaming_step(product, count_shares(rows, moved, device), next_weights, device)
+    if product.format.bits < 16:
+        variant, depth = _REORDER[product.format.bits], -(-moved // _DEPTH) * _DEPTH * 16 // product.format.bits
+        x, blocks = call.scratch((product.tokens, depth), product.dtype), -(-depth // (PIECE * variant.threads))
+        reorder = Step(variant, (product.tokens, blocks), (product.x, x, product.depth // PIECE))
+        return [
+            reorder,
+            _streaming_step(product._replace(x=x), count_shares(rows, moved, device), next_weights, device),
+        ]
     shares = count_shares(rows, moved, get_device(device.ordinal))
     if product.tokens <= _MOST_STREAMED[shares] and shares <= device.max_cluster_blocks:
-        return _streaming_step(product, shares, next_weights, device)
-    return _batch_step(product, shares, device)
+        return [_streaming_step(product, shares, next_weights, device)]
+    return [_batch_step(product, shares, device)]
 
 
 def count_shares(rows: int, depth: int, whole_device: Device) -> int:
@@ -83,7 +94,7 @@ def count_shares(rows: int, depth: int, whole_device: Device) -> int:
 
 def _streaming_step(product: Product, shares: int, next_weights: Sequence[Operand], device: Device) -> Step:
     """One wave of clusters, whose blocks each take a share."""
-    buckets = _STREAMING_ROWS[product.bits]
+    buckets = _STREAMING_ROWS[product.format]
     bucket = next((most for most in buckets if product.tokens <= most), max(buckets))
     heights, token_tiles = buckets[bucket], -(-product.tokens // bucket)
     clusters = max(device.sms_for_clusters(shares) // shares // token_tiles, 1)
@@ -96,9 +107,9 @@ def _streaming_step(product: Product, shares: int, next_weights: Sequence[Operan
         row_bytes=fetched[0].shape[1] * fetched[0].layout.dtype.itemsize if fetched else 0,
         arrays=fetched,
     )
-    slot_bytes = 2 * _DEPTH * (rows + box_tokens * 16 // product.bits)
+    slot_bytes = 2 * _DEPTH * (rows + box_tokens * 16 // product.format.bits)
     return Step(
-        _STREAMING[product.dtype, product.bits, bucket, next(height for height in heights if rows <= height)],
+        _STREAMING[product.dtype, product.format, bucket, next(height for height in heights if rows <= height)],
         (shares, count_tiles(product.widths, features), token_tiles),
         (product.arguments(features), ahead, slot_bytes, *maps, product.quantization),
         shares if shares > 1 else None,

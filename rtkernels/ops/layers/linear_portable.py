@@ -5,7 +5,7 @@ from typing import NamedTuple
 from rtkernels.dispatch.operation import Serves, Step, Variant
 from rtkernels.dispatch.structs import ARRAY, Struct
 from rtkernels.ops.kv.layouts import HALF_TYPES
-from rtkernels.ops.layers.linear_product import MAX_PARTS, Product, count_tiles, even_features
+from rtkernels.ops.layers.linear_product import MAX_PARTS, PLAIN, QUANTIZED, Format, Product, count_tiles, even_features
 from rtkernels.runtime.device import Device
 
 _FILE = "layers/linear_portable.cuh"
@@ -23,13 +23,14 @@ class TileShape(NamedTuple):
     slots: int
     warp_rows: int
     warp_tokens: int
-    bits: int = 16
+    format: Format = PLAIN
 
     def variant(self, dtype: str, file: str = _FILE, kernel: str = "linear_portable") -> Variant:
         threads = 64 * (self.rows // self.warp_rows) * (self.tokens // self.warp_tokens)
-        slot_bytes = self.depth * (self.rows * self.bits // 8 + 2 * self.tokens)
+        slot_bytes = self.depth * (self.rows * self.format.bits // 8 + 2 * self.tokens)
         shared = max(self.slots * slot_bytes, 4 * self.tokens * (self.rows + 4))
-        entry = f"{kernel}<{HALF_TYPES[dtype]}, rtkernels::layers::LinearShape<{str(tuple(self))[1:-1]}>, {shared}>"
+        numbers = ", ".join(str(one).lower() for one in (*self[:-1], *self.format))
+        entry = f"{kernel}<{HALF_TYPES[dtype]}, rtkernels::layers::LinearShape<{numbers}>, {shared}>"
         return Variant(file, entry, threads, shared, serves=Serves(dtype))
 
 
@@ -40,15 +41,11 @@ SHAPES = (
     TileShape(64, 64, 64, 6, 32, 32),
     TileShape(128, 128, 64, 3, 64, 64),
 )
-QUANTIZED_SHAPES = {
-    bits: (
-        TileShape(32, 16, 128, 12, 16, 16, bits),
-        TileShape(32, 32, 128, 8, 16, 32, bits),
-        TileShape(64, 64, 128, 4, 32, 64, bits),
-        TileShape(128, 64, 128, 3, 32, 64, bits),
-    )
-    for bits in (8, 4)
+_PACKED_SHAPES = {
+    8: ((32, 8, 128, 12, 16, 8), (32, 32, 128, 8, 16, 32), (64, 64, 128, 4, 16, 64), (128, 64, 128, 3, 32, 64)),
+    4: ((32, 8, 256, 12, 16, 8), (32, 32, 256, 4, 16, 32), (128, 32, 256, 3, 32, 32)),
 }
+QUANTIZED_SHAPES = {one: [TileShape(*sizes, one) for sizes in _PACKED_SHAPES[one.bits]] for one in QUANTIZED}
 """Both from small to large. A warp takes all of a tile's tokens, so that no weight is dequantised twice."""
 VARIANTS = {
     (dtype, shape): shape.variant(dtype)
@@ -72,21 +69,21 @@ class Tiling(NamedTuple):
         widths, most, token_tiles = product.widths, shape.rows // product.halves, -(-product.tokens // shape.tokens)
         waves = -(-count_tiles(widths, most) * token_tiles // sms)
         features = even_features(widths, waves * sms // token_tiles, most)
-        loaded = features * product.halves * shape.bits / 16 + min(shape.tokens, product.tokens)
+        loaded = features * product.halves * shape.format.bits / 16 + min(shape.tokens, product.tokens)
         cost = waves * (loaded + shape.rows * shape.tokens / _SUMS_FOR_A_ROW)
         return cls(shape, features, count_tiles(widths, features) * token_tiles, cost)
 
     @classmethod
     def choose(cls, product: Product, sms: int) -> "Tiling":
         """No tile is larger than the first that holds all tokens: DRAM sets the pace there, and wants a long ring."""
-        shapes = QUANTIZED_SHAPES.get(product.bits, SHAPES)
+        shapes = QUANTIZED_SHAPES.get(product.format, SHAPES)
         last = next((index for index, shape in enumerate(shapes) if shape.tokens >= product.tokens), len(shapes))
         tilings = (cls.even(shape, product, sms) for shape in shapes[: last + 1])
         return min(tilings, key=lambda tiling: tiling.cost)
 
 
-def variants(*bits: int) -> list[Variant]:
-    return [variant for (_, shape), variant in VARIANTS.items() if shape.bits in bits]
+def variants(*formats: Format) -> list[Variant]:
+    return [variant for (_, shape), variant in VARIANTS.items() if shape.format in formats]
 
 
 def step(product: Product, device: Device) -> Step:

@@ -9,7 +9,7 @@ from rtkernels.dispatch.structs import ARRAY, Filled, Struct
 from rtkernels.ops.layers.base import PIECE
 from rtkernels.reference.layers import ACTIVATIONS
 
-MAX_PARTS = 3
+MAX_PARTS = 4
 
 _NOT_GATED = -1
 _ARGUMENTS = Struct(
@@ -34,6 +34,16 @@ def even_features(widths: Sequence[int], tiles: int, most: int) -> int:
     return next((features for features in range(even, most, PIECE) if count_tiles(widths, features) <= tiles), most)
 
 
+class Format(NamedTuple):
+    """Of a weight. Rows of fewer than 16 bits are seen as shorter rows of the activations' type."""
+
+    bits: int
+    zero_points: bool = False
+
+
+PLAIN, QUANTIZED = Format(16), (Format(8), Format(4), Format(4, True))
+
+
 class Product(NamedTuple):
     dtype: str
     x: Operand
@@ -43,8 +53,7 @@ class Product(NamedTuple):
     out: Operand
     activation: str | None
     constant_weight: bool
-    bits: int = 16
-    """Of a weight. Rows of fewer are seen as shorter rows of `dtype`."""
+    format: Format = PLAIN
     quantization: Filled | None = None
 
     @property

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from rtkernels.dispatch.operation import ArraySpec, Operand
 from rtkernels.dispatch.structs import ARRAY, Filled, Struct
 from rtkernels.ops.kv.layouts import FP8, HALF_TYPES, view
-from rtkernels.ops.layers.linear_product import MAX_PARTS
+from rtkernels.ops.layers.linear_product import MAX_PARTS, Format
 from rtkernels.reference.layers import block_bits
 
 UNIT = 32
@@ -62,6 +62,10 @@ class Weight(NamedTuple):
     @property
     def bits(self) -> int:
         return BITS.get(self.values.layout.dtype_name, 16)
+
+    @property
+    def format(self) -> Format:
+        return Format(self.bits, self.zero_points is not None)
 
     @property
     def depth(self) -> int:

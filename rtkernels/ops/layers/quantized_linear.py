@@ -8,7 +8,7 @@ from rtkernels.dispatch.run import run
 from rtkernels.ops.layers import linear, linear_hopper, linear_portable
 from rtkernels.ops.layers.base import VALUES
 from rtkernels.ops.layers.linear import Linear, Options, check_options, parts, spread
-from rtkernels.ops.layers.linear_product import MAX_PARTS, Product
+from rtkernels.ops.layers.linear_product import MAX_PARTS, QUANTIZED, Product
 from rtkernels.ops.layers.quantized import PACKED, SCALES, ZERO_POINTS, Quantized, Weight, arrays_of, quantization
 from rtkernels.reference.layers import dequantize
 
@@ -33,7 +33,7 @@ class QuantizedLinear(Linear):
         | {f"{name}[{part}]" if part else name: spec for name, spec in _SPECS.items() for part in range(MAX_PARTS)}
         | {"weight": PACKED}
     )
-    variants = (*linear_hopper.variants(8, 4), *linear_portable.variants(8, 4))
+    variants = (*linear_hopper.variants(*QUANTIZED), *linear_portable.variants(*QUANTIZED))
     max_tokens = 1 << 21
 
     def columns(self, call: Call) -> int:
@@ -54,7 +54,7 @@ class QuantizedLinear(Linear):
     def with_format(self, call: Call, product: Product) -> Product:
         weights = _weights(call)
         moved = [one.as_moved(product.dtype) for one in weights]
-        return product._replace(weights=moved, bits=weights[0].bits, quantization=quantization(weights))
+        return product._replace(weights=moved, format=weights[0].format, quantization=quantization(weights))
 
     def reference(self, arrays: Sequence[Array], options: Options) -> Sequence[Array]:
         x, *rest = arrays
@@ -79,13 +79,15 @@ def quantized_linear(
     next_weight: Any = None,
     backend: str = "auto",
     out: Any = None,
+    workspace: Any = None,
     stream: Any = None,
     device: Any = None,
 ) -> Any:
-    """`linear`, where `weight` is a `Quantized`, or a tuple of up to 3 of one format. `x` stays in 16 bits.
+    """`linear`, where `weight` is a `Quantized`, or a tuple of up to 4 of one format. `x` stays in 16 bits.
 
     Each weight is rounded to the type of `x`, as in a dequantised copy of the model, and the sums are float32. A
     token's bits depend on no other token. `next_weight` holds arrays of any format, such as a `Quantized`'s `values`.
+    On Hopper the scratch is a copy of `x`.
     """
     weights = spread("weight", weight)
     for one in weights:
@@ -93,4 +95,6 @@ def quantized_linear(
             raise TypeError(f"weight holds a {type(one).__name__}; it should be a Quantized, or a tuple of those")
     values, scales, zero_points = zip(*map(arrays_of, weights), strict=True)
     inputs = (x, *values, *spread("bias", bias), *spread("next_weight", next_weight), *scales, *zero_points)
-    return run(OPERATION, inputs, check_options(activation, constant_weight, backend), out, stream, device)[0]
+    return run(OPERATION, inputs, check_options(activation, constant_weight, backend), out, stream, device, workspace)[
+        0
+    ]

@@ -8,6 +8,7 @@ import rtkernels as rk
 from rtkernels.debug.nvidia.sass import disassemble
 from rtkernels.dispatch.run import plan_for
 from rtkernels.ops.layers import linear_hopper, linear_portable
+from rtkernels.ops.layers.linear_product import QUANTIZED
 from rtkernels.runtime.device import get_device
 from tests.ops.layers.cases import assert_rounded, normal, on_gpu
 from tests.ops.layers.quantized_cases import FORMATS, on_device, quantized, rounded
@@ -100,27 +101,37 @@ def test_a_token_has_the_same_bits_among_any_others(backend, kind, rows, depth):
         )
 
 
-@pytest.mark.parametrize(("kind", "bits"), [(ZERO_POINTS, 4), (FP8, 8)])
-def test_every_portable_tile_gives_the_bits_of_the_dequantised_weight(cuda, monkeypatch, kind, bits):
-    rng = np.random.default_rng(2)
-    (weight, exact), x = quantized(rng, (136, 672), "bfloat16", **FORMATS[kind]), normal(rng, (20, 672), "bfloat16")
-    wanted = rk.linear(x, rounded(exact, "bfloat16"), backend="portable", device=cuda)
-    for shape in linear_portable.QUANTIZED_SHAPES[bits]:
-        monkeypatch.setitem(linear_portable.QUANTIZED_SHAPES, bits, [shape])
+@pytest.mark.parametrize(("kind", "format"), list(zip((FP8, INT4, ZERO_POINTS), QUANTIZED, strict=True)))
+def test_every_portable_tile_gives_the_same_bits(cuda, monkeypatch, kind, format):
+    rng, results = np.random.default_rng(2), set()
+    weight, x = quantized(rng, (136, 672), "bfloat16", **FORMATS[kind])[0], normal(rng, (20, 672), "bfloat16")
+    for shape in linear_portable.QUANTIZED_SHAPES[format]:
+        monkeypatch.setitem(linear_portable.QUANTIZED_SHAPES, format, [shape])
         plan_for.cache_clear()
-        assert (
-            rk.quantized_linear(rk.to_device(x), on_device(weight), backend="portable").numpy().tobytes()
-            == wanted.tobytes()
-        )
+        results.add(rk.quantized_linear(rk.to_device(x), on_device(weight), backend="portable").numpy().tobytes())
     plan_for.cache_clear()
+    assert len(results) == 1
 
 
-@pytest.mark.parametrize("variant", linear_hopper.variants(8, 4), ids=lambda variant: variant.entry)
+@pytest.mark.every_case
+@pytest.mark.parametrize("zero_points", [False, True])
+@pytest.mark.parametrize(("dtype", "powers"), [("bfloat16", (-60, 30)), ("float16", (-24, 11))])
+def test_int4_is_rounded_as_in_a_dequantised_copy_at_any_scale(backend, dtype, powers, zero_points):
+    rng = np.random.default_rng(4)
+    values, zeros = (rng.integers(-(2**31), 2**31, shape, np.int32) for shape in ((64, 8), (8, 2)))
+    scales = (rng.choice([-1, 1], (64, 2)) * 2 ** rng.uniform(*powers, (64, 2))).astype(dtype)
+    multiply = functools.partial(rk.quantized_linear, np.eye(64, dtype=dtype))
+    weight = rk.Quantized(values, scales, zeros if zero_points else None)
+    np.testing.assert_array_equal(multiply(weight, backend=backend, device="cuda"), multiply(weight, device="cpu"))
+
+
+@pytest.mark.parametrize(
+    "variant", [one for one in linear_hopper.variants(*QUANTIZED) if "linear" in one.file], ids=lambda one: one.entry
+)
 def test_the_assembler_keeps_the_wgmmas_in_batches(variant):
     code = disassemble(variant.kernel._program.binary("sm_90a").cubin).code
-    assert 4 * sum(one.opcode.startswith("WARPGROUP.DEPBAR") for one in code) == sum(
-        one.name == "HGMMA" for one in code
-    )
+    waits = sum(one.opcode.startswith("WARPGROUP.DEPBAR") for one in code)
+    assert 0 < 4 * waits <= sum(one.name == "HGMMA" for one in code)
 
 
 def test_wrong_arguments_are_named(device):

@@ -29,8 +29,7 @@ def _gated_delta_net(module: Any, wiring: Wiring) -> Sublayer:
         raise NoRecipeError(f"a {type(module).__name__} has an unusual convolution or head size")
     return GatedDeltaNet(
         next(wiring.recurrent),
-        projection_of(module.in_proj_qkv, module.in_proj_z),
-        projection_of(module.in_proj_a, module.in_proj_b),
+        projection_of(module.in_proj_qkv, module.in_proj_z, module.in_proj_a, module.in_proj_b),
         conv.weight.detach()[:, 0],
         module.A_log,
         module.dt_bias,

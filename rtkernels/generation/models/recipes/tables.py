@@ -100,7 +100,10 @@ def projection_of(*modules: Any) -> Projection:
     formats = {recipe_for(PROJECTIONS, module) for module in modules}
     if len(formats) == 1 and (build := formats.pop()) and (together := build(*modules)):
         return together
-    return Separate([*map(projection_of, modules)]) if modules[1:] else Called(modules[0])
+    if not modules[1:]:
+        return Called(modules[0])
+    runs = [[*run] for _, run in itertools.groupby(modules, lambda one: recipe_for(PROJECTIONS, one))]
+    return Separate([projection_of(*run) for run in runs] if runs[1:] else [*map(projection_of, modules)])
 
 
 def norm_of(module: Any) -> Norm:
