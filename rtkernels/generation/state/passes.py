@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 import rtkernels.torch as rkt
-from rtkernels import Accepted, Tree
+from rtkernels import Tree
 from rtkernels.generation.state.memory import PAGE_SIZE
 
 Tables = Mapping[int | None, Tensor]
@@ -120,7 +120,7 @@ class TreePass(Pass):
     ) -> None:
         super().__init__(states, tables, lengths, wanted)
         self.tree = tree
-        self.commits: list[Callable[[Accepted], None]] = []
+        self.commits: list[Callable[..., None]] = []
         """Recurrent states leave here what takes them along a path."""
         for window, table in self._paged.items():
             self.positions, self.slots[window] = rkt.tree_slots(tree, table, lengths, PAGE_SIZE)

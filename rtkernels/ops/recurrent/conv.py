@@ -5,17 +5,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rtkernels.dispatch.operation import Array, Call, Serves, Shape, Step, Variant, optional
+from rtkernels.dispatch.operation import Array, Call, Operand, Serves, Shape, Step, Variant, optional
 from rtkernels.dispatch.run import run
 from rtkernels.dispatch.structs import ARRAY, Struct
-from rtkernels.ops.kv.layouts import HALF_TYPES, gpu_dtype
+from rtkernels.ops.kv.layouts import HALF_TYPES, aligned, gpu_dtype, view
+from rtkernels.ops.kv.store import check_flag
 from rtkernels.ops.layers.base import PIECE, VALUES, check_width
 from rtkernels.ops.recurrent.requests import REQUESTS, TOKENS, Route, Routed, path_arrays, tree_arrays
 from rtkernels.ops.results import Accepted, Tree
 from rtkernels.reference import recurrent as reference
 from rtkernels.runtime.device import Device
 
-MAX_TAPS, MAX_CHANNELS = 16, 1 << 24
+MAX_TAPS, MAX_CHANNELS = 4, 1 << 24
 
 _FILE, _THREADS = "recurrent/conv.cuh", 128
 _VARIANTS = {
@@ -35,6 +36,13 @@ _WEIGHT = VALUES._replace(alignment=1)
 
 class Options(NamedTuple):
     activation: str | None
+    after_commit: bool = False
+
+
+def _flat(weight: Operand) -> Operand:
+    if weight.layout.strides != (weight.shape[1], 1):
+        raise ValueError(f"weight has strides {weight.layout.strides} (in elements); pass a contiguous copy")
+    return aligned(view(weight, (weight.layout.size,), (1,)), 16)
 
 
 class Conv(Routed):
@@ -70,9 +78,10 @@ class Conv(Routed):
         if not call.x.layout.size:
             return []
         arguments = _ARGUMENTS(
-            **{name: getattr(call, name, None) for name in ("x", "weight", "bias", "tail", "parents")},
+            **{name: getattr(call, name, None) for name in ("x", "bias", "tail", "parents")},
+            weight=None if self.route == Route.PATH else _flat(call.weight),
             out=call.outputs.get("mixed"),
-            requests=self.requests(call, nodes),
+            requests=self.requests(call, nodes, options.after_commit),
             pieces=channels // PIECE,
             taps=call.tail.shape[1] + 1,
             silu=options.activation is not None,
@@ -121,7 +130,7 @@ def tree_conv(
 
     `weight` is [C, W], oldest input first, as `torch.nn.Conv1d` has it. `bias` is [C] or None, and `activation` "silu"
     or None. `tail` [slots, W - 1, C] holds each text's last inputs, oldest first, and zeros for a new text. All are
-    bfloat16 or float16, or on the CPU float32. C is a multiple of 8, and W at most 16.
+    bfloat16 or float16, or on the CPU float32. C is a multiple of 8, and W from 2 to 4.
 
     Request b has `tail[slots[b]]`. Unused nodes get zeros, and so does a request whose slot is negative.
     """
@@ -146,6 +155,17 @@ def extend_conv(
     return run(_EXTEND, (x, weight, bias, tail, slots, counts), _options(activation), out, stream, device)[0]
 
 
-def commit_conv(x: Any, tail: Any, slots: Any, accepted: Accepted, *, stream: Any = None, device: Any = None) -> None:
-    """Move `tail` past the accepted path of the nodes `x` that `tree_conv` was given."""
-    run(_COMMIT, (x, tail, slots, *path_arrays(accepted)), Options(None), None, stream, device)
+def commit_conv(
+    x: Any,
+    tail: Any,
+    slots: Any,
+    accepted: Accepted,
+    *,
+    after_commit: bool = False,
+    stream: Any = None,
+    device: Any = None,
+) -> None:
+    """Move `tail` past the accepted path of the nodes `x` that `tree_conv` was given. `after_commit` is as for
+    `commit_recurrence`."""
+    options = Options(None, check_flag("after_commit", after_commit))
+    run(_COMMIT, (x, tail, slots, *path_arrays(accepted)), options, None, stream, device)

@@ -19,9 +19,11 @@ from rtkernels.runtime.device import Device
 MAX_KEY_SIZE, MAX_VALUE_SIZE = 256, 4096
 
 _FILE, _THREADS, _LANES = "recurrent/recurrence.cuh", 128, 8
-_ROWS = {128: 4, MAX_KEY_SIZE: 2}
-"""The rows of the state that a thread has a part of, by the longest key."""
-_BLOCKS_AN_SM = 8
+_ROWS = {128: (2, 4), MAX_KEY_SIZE: (2,)}
+"""By the longest key: the rows of the state that a thread has a part of. Fewer are done sooner, and more do less."""
+_MOST_HURRIED = 16
+"""Nodes in all, with the fewer rows."""
+_BLOCKS_AN_SM = 6
 """A tree gets as many walkers as make so many."""
 _ARGUMENTS = Struct(
     _FILE,
@@ -38,19 +40,25 @@ class Options(NamedTuple):
     scale: float
     delta: bool
     normalize: bool
+    after_commit: bool = False
+
+
+def _variant(route: Route, dtype: str, most: int, rows: int) -> Variant:
+    teams, entry = _THREADS // _LANES, "walk_tree" if route == Route.TREE else "advance"
+    shared = teams * 4 * (3 * most + teams * rows + 8) + (8704 if route == Route.TREE else 0)
+    entry += f"<{HALF_TYPES[dtype]}, {most // 64}, {rows}, {_THREADS}, {shared}>"
+    return Variant(_FILE, entry, _THREADS, shared, serves=Serves(dtype))
 
 
 class Recurrence(Routed):
     options = Options
 
     def __init__(self, route: Route) -> None:
-        entry = "walk_tree" if route == Route.TREE else "advance"
         self._variants = {
-            (dtype, most): Variant(
-                _FILE, f"{entry}<{name}, {most // 64}, {rows}, {_THREADS}>", _THREADS, serves=Serves(dtype)
-            )
-            for dtype, name in HALF_TYPES.items()
-            for most, rows in _ROWS.items()
+            (dtype, most, rows): _variant(route, dtype, most, rows)
+            for dtype in HALF_TYPES
+            for most, choices in _ROWS.items()
+            for rows in choices
         }
         self.variants = tuple(self._variants.values())
         tokens = {"k": TOKENS, "v": TOKENS, "g": FLOAT32, "beta": FLOAT32}
@@ -84,22 +92,24 @@ class Recurrence(Routed):
     def steps(self, call: Call, options: Options, device: Device) -> Sequence[Step]:
         (nodes, heads, value_size), (key_heads, key_size) = call.v.shape[-3:], call.k.shape[-2:]
         most = min(most for most in _ROWS if key_size <= most)
-        variant = self._variants[gpu_dtype(call.v), most]
+        is_hurried = call.batch * (nodes if self.route == Route.TREE else _MOST_HURRIED) <= _MOST_HURRIED
+        rows = _ROWS[most][0 if is_hurried else -1]
+        variant = self._variants[gpu_dtype(call.v), most, rows]
         if not call.v.layout.size:
             return []
         arrays = ("q", "k", "v", "g", "beta", "state", "parents", "first_child", "mask")
         arguments = _ARGUMENTS(
             **{name: getattr(call, name, None) for name in arrays},
             out=call.outputs.get("mixed"),
-            requests=self.requests(call, nodes),
+            requests=self.requests(call, nodes, options.after_commit),
             heads=heads,
             group=heads // key_heads,
             key_size=key_size,
             value_size=value_size,
             channel_decay=call.g.shape[-1] > 1,
-            **options._asdict(),
+            **{name: getattr(options, name) for name in ("scale", "delta", "normalize")},
         )
-        blocks = heads * -(-value_size // (_THREADS // _LANES * _ROWS[most]))
+        blocks = heads * -(-value_size // (_THREADS // _LANES * rows))
         walkers = -(-_BLOCKS_AN_SM * device.sm_count // (blocks * call.batch)) if self.route == Route.TREE else 1
         return [Step(variant, (blocks, min(walkers, nodes), call.batch), [arguments])]
 
@@ -108,7 +118,7 @@ class Recurrence(Routed):
         mixed, inputs = np.zeros_like(given.v), (getattr(given, "q", given.k), given.k, given.v, given.g, given.beta)
         for request, state, nodes, parents in self.each_request(given):
             tokens = [one[request, nodes] for one in inputs]
-            mixed[request, nodes], last = reference.recurrence(tokens, state, parents, *options)
+            mixed[request, nodes], last = reference.recurrence(tokens, state, parents, *options[:3])
             if self.route != Route.TREE:
                 state[...] = last
         return [mixed] * len(self.outputs)
@@ -188,9 +198,15 @@ def commit_recurrence(
     *,
     delta: bool = True,
     normalize: bool = False,
+    after_commit: bool = False,
     stream: Any = None,
     device: Any = None,
 ) -> None:
-    """Move `state` past the accepted path of the nodes that `tree_recurrence` was given, with the same options."""
+    """Move `state` past the accepted path of the nodes that `tree_recurrence` was given, with the same options.
+
+    `after_commit` promises that the stream's last kernel is a `commit_conv` or `commit_recurrence` of another state.
+    The two then run side by side.
+    """
     inputs = (k, v, g, beta, state, slots, *path_arrays(accepted))
-    run(_COMMIT, inputs, _options(1.0, delta, normalize), None, stream, device)
+    options = _options(1.0, delta, normalize)._replace(after_commit=check_flag("after_commit", after_commit))
+    run(_COMMIT, inputs, options, None, stream, device)

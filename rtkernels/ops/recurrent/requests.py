@@ -10,7 +10,7 @@ import numpy as np
 from rtkernels.dispatch.operation import BITS, COUNT, INT32, Array, ArraySpec, Call, Operand, Operation, refuse_where
 from rtkernels.dispatch.structs import ARRAY, INDICES, Filled, Struct
 from rtkernels.ops.kv.layouts import HALF_TYPES
-from rtkernels.ops.results import require_accepted, require_tree
+from rtkernels.ops.results import MAX_BUDGET, require_accepted, require_tree
 
 TOKENS = ArraySpec((*HALF_TYPES, "float32"), alignment=16)
 """Only the CPU takes float32."""
@@ -23,6 +23,7 @@ REQUESTS = Struct(
     slot_count="int64",
     nodes="int32",
     most="int32",
+    overlaps="int32",
 )
 
 
@@ -60,13 +61,15 @@ class Routed(Operation):
     def check_route(self, call: Call, nodes: int) -> None:
         call.expect_per_request(call.slots, call[self._counts])
         if self.route == Route.TREE:
+            if nodes > MAX_BUDGET + 1:
+                raise ValueError(f"{self._first} has {nodes} nodes; a tree has at most {MAX_BUDGET + 1}")
             for links in (call.parents, call.first_child):
                 links.expect((*call.batch_shape, nodes), f"as {self._first} has {nodes} nodes")
             call.mask.expect((*call.batch_shape, nodes, -(-nodes // 32)), "a bit for each pair of nodes")
         if self.route == Route.PATH:
             call.path.expect((*call.batch_shape, *(call.path.shape[-1:] or (1,))), "a row for each request")
 
-    def requests(self, call: Call, nodes: int) -> Filled:
+    def requests(self, call: Call, nodes: int, overlaps: bool) -> Filled:
         path: Operand | None = call.path if self.route == Route.PATH else None
         return REQUESTS(
             slots=call.slots,
@@ -75,6 +78,7 @@ class Routed(Operation):
             slot_count=call[self._memory].shape[0],
             nodes=nodes,
             most=path.shape[-1] if path else nodes,
+            overlaps=overlaps,
         )
 
     def check_values(self, arrays: Sequence[Array], options: Any) -> None:
