@@ -49,6 +49,7 @@ from rtkernels.ops.tree.append_tokens import append_tokens
 from rtkernels.ops.tree.build_tree import build_tree
 from rtkernels.ops.tree.build_tree_from_logits import build_tree_from_logits
 from rtkernels.ops.tree.build_tree_from_pairs import build_tree_from_pairs
+from rtkernels.ops.tree.grow_tree import grow_tree
 from rtkernels.ops.tree.tree_from_parents import tree_from_parents
 from rtkernels.reference.tree import TreeStatus
 from rtkernels.runtime.array import DeviceArray, empty, to_device
@@ -106,6 +107,7 @@ __all__ = [
     "formats",
     "gate_heads",
     "gated_activation",
+    "grow_tree",
     "linear",
     "outside_capture",
     "penalize_logits",

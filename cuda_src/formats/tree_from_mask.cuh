@@ -26,7 +26,8 @@ __global__ void __launch_bounds__(kThreads)
     while (j >= 0 && !mask.at(request, i)[j]) --j;
     return j;
   };
-  tree::write_given_shape<kThreads, kNodes, kSharedBytes>(tokens, out, nodes, max_depth, count_nodes, last_seen);
+  tree::write_given_shape<kThreads, kNodes, kSharedBytes>(
+      out, nodes, max_depth, count_nodes, last_seen, [&](int i) { return tree::GivenNode{tokens(blockIdx.x, i), 0}; });
 }
 
 }  // namespace rtkernels::formats

@@ -81,22 +81,26 @@ __global__ void __launch_bounds__(kThreads) conv(const __grid_constant__ Conv<T>
   Piece<T>::round(sums).store(args.out.at(request, node), piece);
 }
 
+template <class T>
+__device__ void shift(const Conv<T>& args, int request, int piece) {
+  const i64 slot = args.requests.slots(request);
+  const int count = args.requests.count(request), kept = args.taps - 1;
+  if (piece >= args.pieces || count == 0) return;
+  Piece<T> inputs[kMostTaps - 1];
+#pragma unroll
+  for (int place = 0; place < kMostTaps - 1; ++place) {
+    const int step = min(count - kept + place, count - 1);
+    inputs[place] = input(args, request, slot, step >= 0 ? args.requests.node(request, step) : step, piece);
+  }
+#pragma unroll
+  for (int place = 0; place < kMostTaps - 1; ++place)
+    if (place < kept) inputs[place].store(args.tail.at(slot, place), piece);
+}
+
 template <class T, int kThreads>
 __global__ void __launch_bounds__(kThreads) shift_tail(const __grid_constant__ Conv<T> args) {
-  const int piece = blockIdx.y * kThreads + threadIdx.x, request = blockIdx.z, kept = args.taps - 1;
   args.requests.begin();
-  const i64 slot = args.requests.slots(request);
-  if (const int count = args.requests.count(request); piece < args.pieces && count > 0) {
-    Piece<T> inputs[kMostTaps - 1];
-#pragma unroll
-    for (int place = 0; place < kMostTaps - 1; ++place) {
-      const int step = min(count - kept + place, count - 1);
-      inputs[place] = input(args, request, slot, step >= 0 ? args.requests.node(request, step) : step, piece);
-    }
-#pragma unroll
-    for (int place = 0; place < kMostTaps - 1; ++place)
-      if (place < kept) inputs[place].store(args.tail.at(slot, place), piece);
-  }
+  shift(args, blockIdx.z, blockIdx.y * kThreads + threadIdx.x);  // lint: allow
   args.requests.end();
 }
 

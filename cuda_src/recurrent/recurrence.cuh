@@ -70,7 +70,8 @@ __global__ void __launch_bounds__(kThreads) walk_tree(const __grid_constant__ Re
   if (blockIdx.y == 0) slice.prefetch();
   walks.clear();
   __syncthreads();
-  args.requests.begin();
+  pdl_wait();
+  pdl_trigger();
 
   const i64 slot = args.requests.slots(request);
   const int size = args.requests.count(request);
@@ -96,23 +97,25 @@ __global__ void __launch_bounds__(kThreads) walk_tree(const __grid_constant__ Re
   }
 }
 
+template <class Slice, class T>
+__device__ void take_in_order(Slice& slice, typename Slice::Stage& stage, const Recurrence<T>& args) {
+  const int request = blockIdx.z, count = args.requests.count(request);
+  const i64 slot = args.requests.slots(request);
+  for (int node = count; args.q.data && node < args.requests.nodes; ++node) slice.write_zeros(node);
+  if (count == 0) return;
+  slice.load(slot);
+  slice.walk(stage, count, [&](int step) { return Visit{args.requests.node(request, step), true}; });
+  slice.store(slot);
+}
+
 template <class T, int kRounds, int kRows, int kThreads, int kSharedBytes>
 __global__ void __launch_bounds__(kThreads) advance(const __grid_constant__ Recurrence<T> args) {
   using Mine = Slice<T, kRounds, kRows, kThreads>;
   auto& stage = shared_memory<typename Mine::Stage, kSharedBytes>();
   Mine slice(args);
-  const int request = blockIdx.z;
   slice.prefetch();
   args.requests.begin();
-
-  const i64 slot = args.requests.slots(request);
-  const int count = args.requests.count(request);
-  for (int node = count; args.q.data && node < args.requests.nodes; ++node) slice.write_zeros(node);
-  if (count > 0) {
-    slice.load(slot);
-    slice.walk(stage, count, [&](int step) { return Visit{args.requests.node(request, step), true}; });
-    slice.store(slot);
-  }
+  take_in_order(slice, stage, args);  // lint: allow
   args.requests.end();
 }
 

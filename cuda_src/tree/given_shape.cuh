@@ -15,11 +15,16 @@ __device__ int depth_of(const Links<kNodes>& links, int node, int max_depth) {
   return depth;
 }
 
-// The block writes its request's tree. `find_size()` is called by all threads together, and `find_parent(i)` by one.
-// Both run after the PDL wait, which is made here.
-template <int kThreads, int kNodes, int kSharedBytes, typename FindSize, typename FindParent>
-__device__ void write_given_shape(const Indices& tokens, const Tree& tree, int nodes, int max_depth,
-                                  const FindSize& find_size, const FindParent& find_parent) {
+struct GivenNode {
+  i64 token;
+  float score;
+};
+
+// The block writes its request's tree. `find_size()` is called by all threads together, and `find_parent(i)` and
+// `find_node(i)` by one. All run after the PDL wait, which is made here.
+template <int kThreads, int kNodes, int kSharedBytes, typename FindSize, typename FindParent, typename FindNode>
+__device__ void write_given_shape(const Tree& tree, int nodes, int max_depth, const FindSize& find_size,
+                                  const FindParent& find_parent, const FindNode& find_node) {
   struct Shared {
     u32 mask_tile[8192];
     Links<kNodes> links;
@@ -63,7 +68,8 @@ __device__ void write_given_shape(const Indices& tokens, const Tree& tree, int n
       links.parent[i] = -1;
       return;
     }
-    writer.node(i, tokens(request, i), depth_of(links, i, max_depth), 0.0f);
+    const GivenNode node = find_node(i);
+    writer.node(i, node.token, depth_of(links, i, max_depth), node.score);
     if (i == 0) return;
     const int parent = links.parent[i];
     int elder = i - 1;

@@ -17,7 +17,8 @@ __global__ void __launch_bounds__(kThreads)
                       int max_depth) {
   const int request = blockIdx.x;
   write_given_shape<kThreads, kNodes, kSharedBytes>(
-      tokens, tree, nodes, max_depth, [&] { return sizes(request); }, [&](int i) { return parents(request, i); });
+      tree, nodes, max_depth, [&] { return sizes(request); }, [&](int i) { return parents(request, i); },
+      [&](int i) { return GivenNode{tokens(request, i), 0}; });
 }
 
 }  // namespace rtkernels::tree

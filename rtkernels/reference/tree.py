@@ -66,6 +66,24 @@ def accept_tree(
     return [counts, path, emitted, last_tokens]
 
 
+@np.errstate(all="ignore")
+def grow_tree(
+    tokens: Array, parents: Array, offering: Array, scores: Array, sizes: Array, log_probs: Array, token_ids: Array
+) -> list[Array]:
+    (batch, nodes, k), trees = log_probs.shape, []
+    origins, sources = np.r_[:nodes, nodes + np.arange(nodes * k) // k], np.zeros((batch, nodes), np.int32)
+    for b, size in enumerate(np.broadcast_to(sizes, batch)):
+        offers = np.where(offering[b, :, None], scores[b, :, None] + np.minimum(log_probs[b], 0), -np.inf)
+        all_scores = np.concatenate([scores[b], offers.ravel()])
+        real = 1 + np.flatnonzero((all_scores[1:] > -np.inf) & (origins[1:] % nodes < size))
+        kept = np.r_[0, np.sort(real[np.argsort(-all_scores[real], kind="stable")[: nodes - 1]])]
+        sources[b, : len(kept)] = origins[kept]
+        old_parents = np.r_[parents[b], origins[nodes:] - nodes][kept[1:]]
+        its_tokens = np.r_[tokens[b], token_ids[b].ravel()][kept]
+        trees.append((its_tokens, [-1, *np.searchsorted(kept, old_parents).tolist()], all_scores[kept]))
+    return [*_fields(trees, nodes), sources]
+
+
 def _best_paths(log_probs: Array, budget: int) -> list[tuple[float, tuple[int, ...], int]]:
     """(score, ranks, parent node) in order. A path enters the heap when its parent or elder sibling leaves it."""
     steps: list[list[float]] = np.minimum(log_probs, 0).tolist()

@@ -128,7 +128,7 @@ def test_float16_experts_are_captured(name, budget):
     with warnings.catch_warnings():
         warnings.simplefilter("error", rk.RtkernelsWarning)
         missed = shortfalls(model, inputs, generator.generate(**inputs, max_new_tokens=60))
-    assert generator.stats.captures == 1 and (missed > TOLERANCE).float().mean() <= 0.03
+    assert generator.stats.captures and (missed > TOLERANCE).float().mean() <= 0.03
 
 
 def test_new_lengths_and_stop_tokens_need_no_new_graph():

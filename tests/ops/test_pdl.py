@@ -12,7 +12,7 @@ from tests.support import DRAFTS, KERNELS, assert_same, late_copy
 
 on_hopper = pytest.mark.gpu(capability=(9, 0))
 WRITE_METADATA = """build_tree build_tree_from_pairs build_tree_from_table tree_from_parents trim_tree tree_slots
-accept_tree append_tokens compact_kv dense_mask tree_from_mask to_sglang accepted_to_sglang"""
+accept_tree grow_tree append_tokens compact_kv dense_mask tree_from_mask to_sglang accepted_to_sglang"""
 DRAFT = [DRAFTS["log_probs"][8:10], DRAFTS["token_ids"][8:10], DRAFTS["root_tokens"][8:10], np.array([9, 999], "i")]
 
 

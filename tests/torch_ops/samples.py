@@ -75,6 +75,7 @@ def samples(where, batch=3):
         ("build_tree_from_table", (recycled, texts, lens, 9), {}),
         ("update_table_from_tree", (recycled, texts, lens, tree, *predicted), {}),
         ("update_table_from_text", (recycled, texts, lens, *predicted), {"start": 2}),
+        ("grow_tree", (tree, *predicted, 1), {}),
         ("build_tree_from_pairs", (normal(batch, 4, 5, 5, dtype=torch.float32).log_softmax(-1), token_ids, 12), {}),
         (
             "tree_attention",

@@ -19,6 +19,8 @@ class Case(NamedTuple):
     """The batch, the nodes and the prefix of each step to time."""
     auto_batches: Sequence[int] = ()
     """Those at which to time "auto" at its worst."""
+    prefills: Sequence[tuple[int, int]] = ()
+    """The prompts of a call, and their length."""
     dtype: str = "bfloat16"
 
 
@@ -27,7 +29,7 @@ _BATCHED = [(8, 1, PREFIX), (8, 16, PREFIX), (256, 1, 128), (1, 64, 32768)]
 CASES = (
     Case("SmolLM2-135M", _ALONE, auto_batches=(1, 8, 64)),
     Case("SmolLM2-360M", _ALONE),
-    Case("Qwen3-8B", _ALONE + _BATCHED, auto_batches=(1, 8, 64)),
+    Case("Qwen3-8B", _ALONE + _BATCHED, auto_batches=(1, 8, 64), prefills=((64, 50), (64, 200), (16, 400), (1, 4096))),
     Case("DeepSeek-V3, 3 layers", _ALONE),
     Case("Gemma 3 1B", _ALONE[:2], auto_batches=(1,)),
     *(Case(name, _ALONE[:2]) for name in ("Qwen3.5-9B", "Gemma 3 4B", "Phi-3 mini", "Qwen3-8B, fp8", "Qwen3-8B, int4")),
@@ -56,6 +58,8 @@ def rows(peers: Peers) -> Iterator[Row]:
         name = case.model if case.dtype == "bfloat16" else f"{case.model}, {case.dtype}"
         for step in case.steps:
             yield _step(model, name, *step)
+        for batch, length in case.prefills:
+            yield _prefill(model, name, batch, length)
         for batch in case.auto_batches:
             yield _auto_at_its_worst(model, name, batch)
 
@@ -65,6 +69,12 @@ def _step(model: Any, name: str, batch: int, nodes: int, prefix: int) -> Row:
     step_ms = measure.time_steps(model, prompts, NEW_TOKENS, budget=nodes - 1).step_ms
     target = _TARGETS.get(name, {}).get((batch, nodes)) if prefix == PREFIX else None
     return Row(f"a step, {name}", f"{batch} x {nodes} after {prefix:,} tokens", step_ms, "ms", target)
+
+
+def _prefill(model: Any, name: str, batch: int, length: int) -> Row:
+    generator, prompts = Generator(model, budget=0, max_batch=batch), measure.random_prompts(model, batch, length)
+    seconds = min(measure.time_call(generator.generate, prompts, 1).seconds for _ in range(3))
+    return Row(f"a prefill, {name}", f"{batch} x {length:,} tokens", 1e3 * seconds, "ms")
 
 
 def _auto_at_its_worst(model: Any, name: str, batch: int) -> Row:

@@ -9,14 +9,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
+from torch.nn.functional import embedding, pad
 
 import rtkernels.torch as rkt
 from rtkernels import Accepted, Tree
 from rtkernels.dispatch.operation import integer
 from rtkernels.generation.drafters.protocol import Requests, TargetOutput
 from rtkernels.generation.drafters.trained import TrainedDrafter
-from rtkernels.generation.drafters.trees import grow, lone_roots
+from rtkernels.generation.drafters.trees import lone_roots
 from rtkernels.generation.models.layers import Layer, Norm
 from rtkernels.generation.state.memory import Row
 from rtkernels.generation.state.passes import TreePass
@@ -54,19 +54,16 @@ class StepwiseDrafter(TrainedDrafter):
         tree, count, vocabulary = lone_roots(requests, budget), budget + 1, self._vocabulary.for_texts(requests)
         features = self._waiting(requests, requests.lengths)[:, None].repeat(1, count, 1)
         cached, temperature = requests.lengths.clamp(min=0) - 1, draft_temperature(requests.temperature)
-        for level in range(min(self.levels, budget)):
+        firsts = torch.arange(0, 2 * count * len(cached), 2 * count, dtype=torch.int32, device=cached.device)[:, None]
+        for level in range(levels := min(self.levels, budget)):
             at = TreePass(self._states, {None: requests.block_table}, cached, tree)
             hidden, own_features = self._run(vocabulary.embed(tree.tokens), features, at)
             logits = vocabulary.logits(hidden)
             children = min(_CHILDREN, budget, logits.shape[-1])
             log_probs, columns = rkt.topk_log_probs(logits, children, temperature=temperature)
-            offers = tree.scores.where(tree.depths == level, -torch.inf)[..., None] + log_probs.clamp(max=0)
-            scores = torch.cat([tree.scores, offers.flatten(1).nan_to_num(-torch.inf, neginf=-torch.inf)], 1)
-            parents = torch.arange(count * children, dtype=torch.int32, device=scores.device) // children
-            tokens = vocabulary.tokens(columns).flatten(1)
-            tree, kept = grow(tree, tokens, parents.expand_as(tokens), scores, level + 1)
-            sources = torch.where(kept < count, kept, count + (kept - count) // children)
-            features = torch.cat([features, own_features], 1).take_along_dim(sources[..., None], 1)
+            tree, sources = rkt.grow_tree(tree, log_probs, vocabulary.tokens(columns), level)
+            if level + 1 < levels:
+                features = embedding(sources + firsts, torch.cat([features, own_features], 1).flatten(0, 1))
         return tree
 
     def learn(self, requests: Requests, tree: Tree, output: TargetOutput, accepted: Accepted) -> None:

@@ -1,4 +1,4 @@
-"""Growing a scored tree by further nodes, of which the likeliest stay."""
+"""Where a trained drafter's tree begins, and how a copy from the text joins it."""
 
 import dataclasses
 
@@ -26,21 +26,6 @@ def lone_roots(requests: Requests, budget: int) -> Tree:
     return dataclasses.replace(tree, scores=pad(tree.scores[:, :1], (0, budget), value=-torch.inf))
 
 
-def grow(tree: Tree, tokens: Tensor, parents: Tensor, scores: Tensor, max_depth: int) -> tuple[Tree, Tensor]:
-    """The N likeliest of a tree's nodes and the offered ones, which are numbered from N on. Also their old numbers.
-
-    `scores` is for all of them. No node is likelier than its parent or comes before it, so a parent stays if its child
-    does. A score of -inf is no node.
-    """
-    count = tree.tokens.shape[1]
-    scores, order = scores.sort(stable=True, dim=1, descending=True)
-    scores, kept = scores[:, :count].contiguous(), order[:, :count]
-    tokens, parents = (torch.cat(pair, 1).gather(1, kept) for pair in ((tree.tokens, tokens), (tree.parents, parents)))
-    parents = torch.where(parents < 0, -1, order.argsort().gather(1, parents.clamp(min=0).long()))
-    grown = rkt.tree_from_parents(tokens, parents, sizes=(scores > -torch.inf).sum(1), max_depth=max_depth)
-    return dataclasses.replace(grown, scores=scores), kept
-
-
 def with_a_copy(tree: Tree, requests: Requests, empty_table: Tensor) -> Tree:
     """Offers the chain that would go on repeating the text, from where it leaves the tree."""
     count = tree.tokens.shape[1]
@@ -54,4 +39,17 @@ def with_a_copy(tree: Tree, requests: Requests, empty_table: Tensor) -> Tree:
     scores, promised = pad(tree.scores, (0, depth + 1), value=-torch.inf), _DOUBT * chain.scores
     leads = (scores.gather(1, nodes) - promised).nan_to_num(-torch.inf).cummax(1).values
     scores = scores.scatter_reduce(1, nodes, (promised + leads).cummin(1).values, "amax")
-    return grow(tree, chain.tokens, nodes.roll(1, 1).int(), scores, depth)[0]
+    return _likeliest(tree, chain.tokens, nodes.roll(1, 1).int(), scores, depth)
+
+
+def _likeliest(tree: Tree, tokens: Tensor, parents: Tensor, scores: Tensor, max_depth: int) -> Tree:
+    """The N likeliest of a tree's nodes and the offered ones, which are numbered from N on. `scores` is for all.
+
+    No node is likelier than its parent or comes before it, so a parent stays if its child does. -inf is no node.
+    """
+    scores, order = scores.sort(stable=True, dim=1, descending=True)
+    scores, kept = scores[:, : (count := tree.tokens.shape[1])].contiguous(), order[:, :count]
+    tokens, parents = (torch.cat(pair, 1).gather(1, kept) for pair in ((tree.tokens, tokens), (tree.parents, parents)))
+    parents = torch.where(parents < 0, -1, order.argsort().gather(1, parents.clamp(min=0).long()))
+    grown = rkt.tree_from_parents(tokens, parents, sizes=(scores > -torch.inf).sum(1), max_depth=max_depth)
+    return dataclasses.replace(grown, scores=scores)

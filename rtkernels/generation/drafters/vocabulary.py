@@ -22,7 +22,8 @@ class Vocabulary:
     def __init__(self, model: Any, own: Mapping[str, Tensor]) -> None:
         self._embedding, head = own.get(EMBEDDING, model.get_input_embeddings().weight), model.get_output_embeddings()
         self._head: Projection = Dense([own[HEAD]]) if HEAD in own else projection_of(head)
-        self._offsets = own.get(OFFSETS)
+        offsets = own.get(OFFSETS)
+        self._tokens = None if offsets is None else (offsets + torch.arange(len(offsets), device=offsets.device)).int()
         self.head_bytes = sum(one.nbytes for one in ([own[HEAD]] if HEAD in own else head.parameters()))
 
     def for_texts(self, requests: Requests) -> Self:
@@ -35,15 +36,16 @@ class Vocabulary:
         return self._head(hidden)[0]
 
     def tokens(self, columns: Tensor) -> Tensor:
-        if self._offsets is None:
+        if self._tokens is None:
             return columns
-        return columns + self._offsets[columns.clamp(0, len(self._offsets) - 1)].int()
+        return self._tokens.index_select(0, columns.flatten().clamp(0, len(self._tokens) - 1)).view(columns.shape)
 
 
 class ReducedVocabulary(Vocabulary):
     """The model's first `size` tokens, which a BPE tokenizer has made the commonest, and each text's latest."""
 
-    _recent: Tensor
+    _columns: Tensor
+    """[B, columns]: each one's token."""
     _rows: Tensor
     _repeats: Tensor
 
@@ -57,12 +59,13 @@ class ReducedVocabulary(Vocabulary):
         own, recent = copy.copy(self), latest.clamp(0, len(self._whole) - 1).sort().values
         has_a_column = recent < self._size
         has_a_column[:, 1:] |= recent[:, 1:] == recent[:, :-1]
-        own._recent, own._rows, own._repeats = recent, embedding(recent, self._whole), has_a_column[:, None]
+        first = torch.arange(self._size, dtype=recent.dtype, device=recent.device).expand(len(recent), -1)
+        own._columns = torch.cat([first, recent], 1)
+        own._rows, own._repeats = embedding(recent, self._whole), has_a_column[:, None]
         return own
 
     def logits(self, hidden: Tensor) -> Tensor:
         return torch.cat([super().logits(hidden), (hidden @ self._rows.mT).masked_fill_(self._repeats, -torch.inf)], -1)
 
     def tokens(self, columns: Tensor) -> Tensor:
-        recent = self._recent.gather(1, (columns.flatten(1) - self._size).clamp(0, _RECENT - 1).long())
-        return torch.where(columns < self._size, columns, recent.view_as(columns))
+        return self._columns.gather(1, columns.flatten(1).clamp(0, self._size + _RECENT - 1).long()).view_as(columns)

@@ -51,6 +51,8 @@ class Runner:
         long_ends = range((in_bulk - 1) % CHUNK + 1, in_bulk + 1, CHUNK)
         for end in sorted({*long_ends, *range(in_bulk + SHORT_CHUNK, longest, SHORT_CHUNK), longest}):
             count, chunks = padded_count(end - begin), [span[begin:end] for span in spans]
+            if len(rows) > 1:  # no graph needs its shape
+                count = -(-(end - begin) // PIECE) * PIECE
             for row, chunk in zip(rows, chunks, strict=True):
                 self.cache.hold(row, chunk.start, chunk.start + count)
             self.publish()

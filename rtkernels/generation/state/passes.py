@@ -17,7 +17,7 @@ Tables = Mapping[int | None, Tensor]
 RECURRENT = 0
 """Stands for the window of the pool of recurrent states, whose table has one page for each request."""
 
-SHORT_CHUNK = 128
+SHORT_CHUNK = 256
 """Up to so many tokens of a text go through the kernels of a step, and get the bits that decoding gives."""
 
 

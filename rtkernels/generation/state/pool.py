@@ -151,8 +151,8 @@ class RecurrentPool(PagePool):
         self.memory.copy(kept.pages[0], self._table[row, 0])
 
     def commit(self, verified: TreePass, accepted: Accepted) -> None:
-        for commit in verified.commits:
-            commit(accepted)
+        for index, commit in enumerate(verified.commits):
+            commit(accepted, after_commit=index > 0)
 
     def _columns(self, start: int, end: int) -> range:
         return range(end > 0)

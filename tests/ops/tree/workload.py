@@ -14,4 +14,12 @@ def pairs():
         rk.build_tree_from_pairs(log_probs, token_ids, budget, budgets=rk.to_device([999, 0, 5, 9])).numpy()
 
 
-PARTS = (pairs,)
+def growing():
+    rng, tree = np.random.default_rng(0), rk.tree_from_parents([[5] * 70] * 2, [[-1] * 70] * 2, sizes=1, device="cuda")
+    for depth in range(3):
+        offers = -rng.random((2, 70, 9), "f"), rng.integers(99, size=(2, 70, 9))
+        tree = rk.grow_tree(tree, *map(rk.to_device, offers), depth)[0]
+    tree.numpy()
+
+
+PARTS = (pairs, growing)
