@@ -18,7 +18,7 @@ namespace rtkernels::attention {
 // MLA: one KV head, so wide that a block has room for few rows and few tokens.
 template <int kBlockRows>
 struct Latent {
-  static constexpr bool kGrouped = false;
+  static constexpr bool kGrouped = false, kStrands = false;
   static constexpr int kRows = kBlockRows, kStepTokens = 32;
   static constexpr int kSegmentCost = 4, kShortestSplit = 7, kLeastSlack = 1;
 
@@ -30,13 +30,19 @@ struct Latent {
 // Grouped-query: a byte of the cache serves only one block's rows, so with few rows the L2 cache would set the pace.
 template <int kBlockRows>
 struct Grouped {
-  static constexpr bool kGrouped = true;
+  static constexpr bool kGrouped = true, kStrands = false;
   static constexpr int kRows = kBlockRows, kStepTokens = 128;
   static constexpr int kSegmentCost = 2, kShortestSplit = 1, kLeastSlack = 0;
 
   struct KvHead {
     int kv_head;
   };
+};
+
+// For a kernel that can serve exact attention. That costs a producer a tenth of its time, so Hopper has one of each.
+template <class Tiling>
+struct WithStrands : Tiling {
+  static constexpr bool kStrands = true;
 };
 
 // The type that the tensor cores multiply. An fp8 cache is widened to fp16, and the queries follow it there.

@@ -65,8 +65,9 @@ struct Mask {
   int window;             // a node at position p sees nothing at or before p - window; 0 for no window
   Divisor chunk;          // but a window's start is rounded down to a multiple of this
   int lookahead;          // how many nodes after its own a node sees: 0, but for a block that isn't causal
-  int far_from;           // for exact attention, the first position that has far tokens; else 0
+  int first_far;          // for exact attention, the first position that has far tokens; else 0
 
+  __device__ int far_from() const { return Tiling::kStrands ? first_far : 0; }
   __device__ bool is_tree() const { return !Tiling::kGrouped || words != 0; }
   __device__ bool has_window() const { return Tiling::kGrouped && window != 0; }
 
@@ -83,7 +84,7 @@ struct Mask {
   // it, lie in the prefix however deep the node is, so they are stored in order. near.cuh takes the rest.
   __device__ int far_end(int prefix, int depth) const {
     const int position = prefix + (is_tree() ? min(depth, kMaxDepth) : depth);
-    return position < far_from ? 0 : (position - kMaxDepth) & -kFarStep;
+    return position < far_from() ? 0 : (position - kMaxDepth) & -kFarStep;
   }
 
   // One past the last token that a node of a tree of `size` can see.
@@ -93,14 +94,14 @@ struct Mask {
 
   // Holds every token that any node from `first` to `last` sees. In a tree, a node's depth is from 0 to its index.
   __device__ TokenRange seen_by_any(int prefix, int size, int first, int last) const {
-    const int end = far_from ? far_end(prefix, last) : sight_end(prefix, size, last);
+    const int end = far_from() ? far_end(prefix, last) : sight_end(prefix, size, last);
     return {window_start(is_tree() ? prefix : prefix + first), end};
   }
 
   // Tokens that all those nodes see. A tile within them needs no mask.
   __device__ TokenRange seen_by_all(int prefix, int size, int first, int last) const {
     const int end = is_tree() ? prefix : sight_end(prefix, size, first);
-    return {window_start(prefix + last), far_from ? far_end(prefix, is_tree() ? 0 : first) : end};
+    return {window_start(prefix + last), far_from() ? far_end(prefix, is_tree() ? 0 : first) : end};
   }
 
   // The first token that a node sees, where there is a window.

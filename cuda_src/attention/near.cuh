@@ -162,7 +162,7 @@ struct Near {
     const auto& out = problem.out;
     const u32 see_far = __ballot_sync(kAllLanes, rows.sees_far(batch));
     const u32 in_use = rows.in_use();
-    const int piece = threadIdx.x % kPieces, strands = see_far ? 1 << batch.strand_bits : 0;
+    const int piece = threadIdx.x % kPieces, strands = see_far ? 1 << batch.strand_bits() : 0;
 #pragma unroll 1
     for (int first = this_warp() * kWarp / kPieces; first < rows.count; first += C::kThreads / kPieces) {
       const int row = first + lane_id() / kPieces, owner = rows.owner(batch, row);

@@ -82,7 +82,7 @@ struct Outputs {
   // With strands, a slot is one strand of one KV head, and has all its rows.
   __device__ RowTarget strand_target(const Batch<Tiling>& batch, const RowTilePlace<Tiling>& rows, u32 strand,
                                      u32 row) const {
-    const u32 slot = (rows.request * batch.kv_heads + rows.kv_head << batch.strand_bits) + strand;
+    const u32 slot = (rows.request * batch.kv_heads + rows.kv_head << batch.strand_bits()) + strand;
     return {fractions.at(slot, rows.first_row + row), partial_rows.at(slot, rows.first_row + row)};
   }
 

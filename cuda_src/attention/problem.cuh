@@ -128,7 +128,7 @@ struct TileRange {
   __device__ int count(const Batch<typename C::Tiling>& batch) const {
     constexpr u32 kTiles = C::Tiling::kStepTokens / C::kTileTokens;
     const int steps = (end - 1) / kTiles - first / kTiles;
-    return end - first - (steps - (steps >> batch.strand_bits)) * kTiles;
+    return end - first - (steps - (steps >> batch.strand_bits())) * kTiles;
   }
 };
 

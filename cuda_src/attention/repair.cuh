@@ -121,7 +121,7 @@ struct Repairs {
   // Once the warp has stored this span of the 16 rows from `first_row` on, for every segment of the split.
   __device__ void carry_out(const Problem<C>& problem, const Split& split, int first_row, int span = 0) const {
     const u32 thread = unhoisted(threadIdx.x);
-    if (!__any_sync(kAllLanes, thread % kWarp == 0 && due[thread / kWarp])) return;
+    if (__builtin_expect(!__any_sync(kAllLanes, thread % kWarp == 0 && due[thread / kWarp]), true)) return;
     __syncwarp();  // lanes read back what others stored
     split.for_each_segment(problem.batch, [&](const Segment<typename C::Tiling>& segment) {
       const TokenRange tokens = segment.tokens;

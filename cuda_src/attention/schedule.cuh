@@ -30,7 +30,10 @@ struct Batch {
   int capacity;     // tokens that a row of the block table can name
   int unit_blocks;  // row tiles in a work unit
   int splits;
-  int strand_bits;  // log2 of the number of strands, or 0 for none
+  int whole_units;  // whether none is to be split
+  int log_strands;  // 0 for none
+
+  __device__ int strand_bits() const { return Tiling::kStrands ? log_strands : 0; }
 
   struct Lengths {
     int prefix, size;  // both 0 for a padding request
@@ -46,11 +49,11 @@ struct Batch {
 
   // Units that hold a row in use. They come first.
   __device__ int busy_units(int size) const {
-    return ceil_div<u32>(row_tiles(size) * kv_heads, unit_blocks) << strand_bits;
+    return ceil_div<u32>(row_tiles(size) * kv_heads, unit_blocks) << strand_bits();
   }
 
   // The steps of other strands that lie between two of one's own.
-  __device__ int gap() const { return (1 << strand_bits) - 1; }
+  __device__ int gap() const { return (1 << strand_bits()) - 1; }
 
   // A request's work begins with the step that holds the first token of its root's window.
   __device__ int first_step(int prefix) const { return u32(mask.window_start(prefix)) / Tiling::kStepTokens; }
@@ -71,8 +74,8 @@ struct RequestWork {
 
   __device__ RequestWork(const Batch<Tiling>& batch, int request) {
     const auto [prefix, size] = batch.lengths(request);
-    const int end = batch.mask.far_from ? batch.mask.far_end(prefix, size - 1) : prefix + size;
-    steps = max(ceil_div(end, Tiling::kStepTokens) - batch.first_step(prefix) + batch.gap(), 0) >> batch.strand_bits;
+    const int end = batch.mask.far_from() ? batch.mask.far_end(prefix, size - 1) : prefix + size;
+    steps = max(ceil_div(end, Tiling::kStepTokens) - batch.first_step(prefix) + batch.gap(), 0) >> batch.strand_bits();
     busy_units = !steps ? 0 : size == batch.nodes ? batch.units_per_request.value : batch.busy_units(size);
     cost = i64(busy_units) * (steps + kSegmentCost - 1) + batch.units_per_request.value;
   }
@@ -112,7 +115,7 @@ __device__ SplitPoint find_split_point(const Batch<Tiling>& batch, int split) {
   for (int request = first; here; ++request) {
     const RequestWork work(batch, request);
     if (offset < work.cost) {
-      const int slack = batch.strand_bits ? work.steps : Tiling::kLeastSlack + int(float(total) / (64 * splits));
+      const int slack = batch.whole_units ? work.steps : Tiling::kLeastSlack + int(float(total) / (64 * splits));
       point = work.point_at(offset, slack);
       point.unit += request * batch.units_per_request.value;
       break;
@@ -154,7 +157,7 @@ struct RowTile : RowTilePlace<Tiling> {
     const int block = unhoisted(blockIdx.x),
               member = Tiling::kGrouped && unit % 2 ? batch.unit_blocks - 1 - block : block;
     const int index =
-        (unit - request * batch.units_per_request.value >> batch.strand_bits) * batch.unit_blocks + member;
+        (unit - request * batch.units_per_request.value >> batch.strand_bits()) * batch.unit_blocks + member;
     first_row = index * Tiling::kRows;
     const auto lengths = batch.lengths(request);
     prefix = lengths.prefix, size = lengths.size;
@@ -204,7 +207,7 @@ struct Segment : RowTile<Tiling> {
     piece = unit == begin.unit && begin.step > 0 ? kContinued : unit == end.unit ? kOpening : kWhole;
     if (piece == kContinued) tokens.begin = max(tokens.begin, token_at(begin));
     if (unit == end.unit) tokens.end = token_at(end);
-    if (batch.strand_bits) keep_to_strand(unit & batch.gap(), batch.gap());
+    if (batch.strand_bits()) keep_to_strand(unit & batch.gap(), batch.gap());
 
     unmasked = batch.mask.seen_by_all(prefix, size, first_node, last_node);
     if constexpr (Tiling::kGrouped) unmasked.end = min(unmasked.end, tokens.end);  // a block may outrun its table
@@ -223,7 +226,7 @@ struct Segment : RowTile<Tiling> {
   __device__ MaskWords<kWords> visible(const Batch<Tiling>& batch, int row, int first, int first_token = 0) const {
     const int node = this->node(batch, row);
     int end = row < live_rows ? min(batch.mask.sight_end(prefix, size, node), tokens.end) : 0;
-    if (batch.strand_bits && end) end = min(end, batch.mask.far_end(prefix, batch.mask.depth(this->request, node)));
+    if (batch.strand_bits() && end) end = min(end, batch.mask.far_end(prefix, batch.mask.depth(this->request, node)));
     return batch.mask.template visible<kWords>(this->request, prefix, node, {first_token, end}, first);
   }
 

@@ -82,10 +82,10 @@ struct HopperMla {
         const int mask_row = unhoisted(threadIdx.x) % kWarpgroup / 2;
         const u32 sees = masked ? segment.visible(problem.batch, mask_row, tile * C::kTileTokens).word[0] : 0;
         const int next_page = problem.page_of(
-            segment, token + (C::kTileTokens << problem.batch.strand_bits));  // not queued behind the copies
+            segment, token + (C::kTileTokens << problem.batch.strand_bits()));  // not queued behind the copies
         Latents& to = feed.acquire();
         if (masked && lane_id() % 2 == 0) visible[feed.ring.slot][mask_row] = sees;
-        const u64 policy = l2_policy(problem.batch.units_per_request.value == 1 << problem.batch.strand_bits);
+        const u64 policy = l2_policy(problem.batch.units_per_request.value == 1 << problem.batch.strand_bits());
         if (by_tma(problem, masked)) {
           if (lane_id() == 0) {
             feed.full().arrive_and_expect(Latents::kGroupBytes);
@@ -97,7 +97,7 @@ struct HopperMla {
           problem.template copy_tokens<8>(to, problem.keys, 0, token, page, policy);
           feed.template commit_gathered<Cache>();
         }
-        token += C::kTileTokens << problem.batch.strand_bits, page = next_page;
+        token += C::kTileTokens << problem.batch.strand_bits(), page = next_page;
       }
     });
     feed.finish();

@@ -123,7 +123,7 @@ struct PortableWide {
   }
 
   __device__ Tokens& keys_of(const Problem<C>& problem, int tile) {
-    return tiles[kGrouped ? 0 : tile >> problem.batch.strand_bits & 1];
+    return tiles[kGrouped ? 0 : tile >> problem.batch.strand_bits() & 1];
   }
 
   __device__ void copy(const Problem<C>& problem, Tokens& to, const Array<const typename C::Cache>& from, int token,

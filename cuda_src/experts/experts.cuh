@@ -31,7 +31,8 @@ struct Pairs {
   int count, top_k, experts, run_length, most_runs;
 
   __device__ int place(int token, int choice) const {
-    return runs.data ? places.at(token)[choice] : u32(chosen.data[choice]) < experts ? choice : -1;
+    const int found = (runs.data ? places.at(token) : chosen.data)[choice];
+    return runs.data ? found : u32(found) < experts ? choice : -1;
   }
 
   __device__ int token(int place) const { return runs.data ? tokens.data[place] : 0; }

@@ -42,4 +42,10 @@ __device__ inline void prefetch_to_l2(const void* address) {
 #endif
 }
 
+__device__ inline void prefetch_to_l1(const void* address) {
+#ifdef __CUDA_ARCH__
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
+#endif
+}
+
 }  // namespace rtkernels::kv

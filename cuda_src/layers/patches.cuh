@@ -89,7 +89,7 @@ class Patch : public PatchSums<Shape> {
 
   __device__ void end() {
 #pragma unroll
-    for (auto& some : sums) Weights::end(some);
+    for (int i = 0; i < kDown; ++i) dequantizers[i].end(sums[i]);
   }
 
   // `k` is the step's.

@@ -3,7 +3,8 @@
 //   8 bits  e4m3 values q. A weight is q * scale
 //   4 bits  numbers q from 0 to 15, the first of two in a byte's low half. A weight is (q - zero point) * scale
 //
-// A weight is rounded to T, just as in a dequantised copy of the model.
+// A weight is rounded to T, as in a dequantised copy of the model. Only a float32 scale in bfloat16 differs: it is
+// taken to 16 bits, so a weight that is all but halfway between two numbers may get the other.
 //
 // Instructions set the pace here, so the terms of a sum go in the order that needs fewest. A *step* is 128 bytes of a
 // row. Each of the row's four lanes takes two neighbouring pieces of it, and so needs no other lane's scales. Every 8
@@ -55,15 +56,26 @@ __device__ uint4 as_octet(uint4 x) {
           __byte_perm(x.y, x.w, 0x7632)};
 }
 
+// A word's first two bytes, or its second two, each widened with its sign.
+__device__ inline u32 signed_halves(u32 word, int second) {
+#ifdef __CUDA_ARCH__
+  asm("prmt.b32 %0, %0, 0, %1;" : "+r"(word) : "r"(second ? 0xb3a2 : 0x9180));
+  return word;
+#else
+  return u16(static_cast<signed char>(word >> 16 * second)) |
+         static_cast<signed char>(word >> 16 * second + 8) * 0x10000u;
+#endif
+}
+
 // For a warp's 16 rows of a tile, of which a lane has two. It serves kPieces of the lane's pieces in each step.
 template <class T, class F, int kPieces>
 class Dequantizer {
   using Nibble = Nibbles<T>;
   static constexpr int kGroups = F::kBits == 4 ? kPieces : 1;
 
-  // With a base of 0 and a zero point of 8, one multiply-add gives a weight. Its factor would overflow, so all weights
-  // are made 2^kShrink times too small.
-  static constexpr bool kFused = F::kBits == 4 && !F::kZeroPoints && Nibble::kBase == 0;
+  // Conversions are slow. In bfloat16, and with no zero points, the bits are a tiny number as they are, and one
+  // multiply-add gives a weight. Its factor would overflow, so all weights are made 2^kShrink times too small.
+  static constexpr bool kFused = !F::kZeroPoints && Nibble::kBase == 0;
   static constexpr int kShrink = 40;
   static constexpr u32 kMinus = 0x80008000;
 
@@ -76,8 +88,10 @@ class Dequantizer {
   } coming[2][kGroups];
 
   struct {
-    u32 common, of_nibble[2];  // a scale and offsets, or if fused an offset and scales. 8 bits have a float32 scale
+    u32 common, parts[2];  // `widen` shows what they are
   } held[2][kGroups];
+
+  bool has_nan[2] = {};  // by row. Fused, e4m3's NaN would pass for 480
 
  public:
   static constexpr int kOctets = F::kStep / 64;  // in a piece
@@ -121,7 +135,11 @@ class Dequantizer {
       const u32 pair = __byte_perm(scale, 0, 0x1010);
       auto& to = held[i % 2][i / 2];
       if constexpr (F::kBits == 8) {
-        to.common = __float_as_uint((format.is_float ? __uint_as_float(scale) : T::low(scale)) * fp8::kWidenedUnit);
+        const float whole = format.is_float ? __uint_as_float(scale) : T::low(scale);
+        const float factor = whole * (0x1p120f / (1ull << kShrink));
+        to.common = __float_as_uint(whole * fp8::kWidenedUnit);
+        to.parts[0] = T::pack(factor, factor);
+        to.parts[1] = T::pack(factor - T::low(to.parts[0]), factor - T::low(to.parts[0]));
       } else if constexpr (kFused) {
         constexpr int kUnit = Nibble::kGain + Nibble::kRest - kShrink;
         to = {multiply_pairs<T>(pair, Nibble::power(3 - kShrink) | kMinus),
@@ -137,21 +155,27 @@ class Dequantizer {
   }
 
   // The `a` of an octet's two products. `pieces` are by row, and `octet` counts on through them.
-  __device__ void widen(u32 (&a)[2][4], const Piece<T> (&pieces)[2][kPieces], int octet) const {
+  __device__ void widen(u32 (&a)[2][4], const Piece<T> (&pieces)[2][kPieces], int octet) {
+#pragma unroll
+    for (int half = 0; F::kBits == 8 && kFused && octet % kOctets == 0 && half < 2; ++half)
+      has_nan[half] |= !reinterpret_cast<const Packed<kv::e4m3, 16>&>(pieces[half][octet / kOctets]).finite();
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       const int product = i / 4, second = i / 2 % 2, half = i % 2;
       const auto& factors = held[half][octet / kOctets % kGroups];
       const u32* words = pieces[half][octet / kOctets].words;
       u32& weights = a[product][i % 4];
-      if constexpr (F::kBits == 8) {
+      if constexpr (F::kBits == 8 && kFused) {
+        const u32 pair = signed_halves(words[octet % kOctets * 2 + product], second) << 4 & 0x87f087f0;
+        weights = multiply_add_pairs<T>(pair, factors.parts[0], multiply_pairs<T>(pair, factors.parts[1]));
+      } else if constexpr (F::kBits == 8) {
         const uint2 four = fp8::widen(words[octet % kOctets * 2 + product]);
         const u32 pair = second ? four.y : four.x;
         const float scale = __uint_as_float(factors.common);
         weights = T::pack(fp16::low(pair) * scale, fp16::high(pair) * scale);
       } else {
         const u32 pair = words[octet % kOctets] >> 8 * product & 0x000f000f << 4 * second | Nibble::kBase;
-        const u32 own = factors.of_nibble[second], gain = Nibble::power(Nibble::kGain - 4 * second);
+        const u32 own = factors.parts[second], gain = Nibble::power(Nibble::kGain - 4 * second);
         weights = kFused ? multiply_add_pairs<T>(pair, own, factors.common)
                          : multiply_pairs<T>(multiply_add_pairs<T>(pair, gain, own), factors.common);
       }
@@ -160,9 +184,14 @@ class Dequantizer {
 
   // After the last step.
   template <int kCount>
-  __device__ static void end(float (&sums)[kCount]) {
+  __device__ void end(float (&sums)[kCount]) const {
 #pragma unroll
-    for (float& sum : sums) sum *= kFused ? float(1ull << kShrink) : 1;
+    for (int half = 0; kFused && half < 2; ++half) {
+      const bool is_nan = F::kBits == 8 && __ballot_sync(kAllLanes, has_nan[half]) >> (lane_id() & -4) & 15;
+#pragma unroll
+      for (int i = 0; i < kCount; ++i)
+        if (i / 2 % 2 == half) sums[i] *= is_nan ? infinity() * 0 : float(1ull << kShrink);
+    }
   }
 };
 

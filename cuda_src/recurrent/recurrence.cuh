@@ -36,6 +36,7 @@ struct Walks {
     block_for<kThreads>(0, args.requests.nodes, [&](int node) {
       const int parent = min(max(args.parents.at(request)[node], 0), node - 1);
       const bool is_leaf = (u32(args.first_child.at(request)[node]) >= size) & (node < size);
+      kv::prefetch_to_l1(args.mask.at(request, node));
       leaf_parents[node] = is_leaf ? parent : kInner;
       if (is_leaf) atomicOr(ends + (parent + 1) / 32, 1u << (parent + 1) % 32);
     });

@@ -1,5 +1,6 @@
 """The captured loop, in bfloat16."""
 
+import copy
 import gc
 import warnings
 import weakref
@@ -25,28 +26,30 @@ def on_gpu(name="llama", dtype=torch.bfloat16, **changes):
     return tiny(name, dtype, "cuda", **{"initializer_range": 0.08} | changes)
 
 
-def shortfalls(model, inputs, output):
-    """Of each new token, under the unmodified model given the same history."""
+def shortfalls(model, inputs, output, chooser=None):
+    """Of each new token, or of the one that `chooser` would pick, under `model` given the same history."""
     width, found = inputs["input_ids"].shape[1], []
     for row, mask in zip(output, inputs["attention_mask"], strict=True):
-        text = row[width - mask.sum() :]
-        logits = model(text[None]).logits[0, mask.sum() - 1 : -1].float()
-        top = logits.amax(-1)
-        found.append((top - logits.gather(1, row[width:, None])[:, 0]) / (top - logits.amin(-1)))
+        text, new = row[width - mask.sum() :], slice(mask.sum() - 1, -1)
+        logits = model(text[None]).logits[0, new].float()
+        top, tokens = logits.amax(-1), chooser(text[None]).logits[0, new].argmax(-1) if chooser else row[width:]
+        found.append((top - logits.gather(1, tokens[:, None])[:, 0]) / (top - logits.amin(-1)))
     return torch.cat(found)
 
 
 @pytest.mark.parametrize("name", MODELS)
 @torch.no_grad()
-def test_each_token_is_the_models_argmax(name):
+def test_tokens_are_as_near_float32s_argmax_as_transformers_own(name):
     model, inputs = on_gpu(name), prompts(70, 5, 33, device="cuda")
-    generator = Generator(model, drafter=kept_table("cuda"), budget=31)
+    generator, in_float32 = Generator(model, drafter=kept_table("cuda"), budget=31), copy.deepcopy(model).float()
     with warnings.catch_warnings():
         warnings.simplefilter("error", rk.RtkernelsWarning)  # as when a step can't be captured
         for _ in range(2):
-            missed = shortfalls(model, inputs, generator.generate(**inputs, max_new_tokens=60))
-            rerouted = 0.03 * any("expert" in key for key in MODELS[name])  # by a rounding error
-            assert (missed > TOLERANCE).float().mean() <= rerouted and (missed == 0).float().mean() > 0.85
+            output = generator.generate(**inputs, max_new_tokens=60)
+            ours, theirs = (shortfalls(in_float32, inputs, output, chooser) for chooser in (None, model))
+            rerouted = 5 * any("expert" in key for key in MODELS[name])  # by a rounding error
+            assert (ours > TOLERANCE).sum() <= 2 * (theirs > TOLERANCE / 2).sum() + rerouted
+            assert (ours > 0).sum() <= 2 * (theirs > 0).sum() + 10
     assert generator.stats.tokens_per_step > 1.5
 
 

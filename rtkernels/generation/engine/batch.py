@@ -19,7 +19,7 @@ from rtkernels.generation.models.base import Target
 from rtkernels.generation.models.projections import bulk
 from rtkernels.generation.state.cache import Cache
 from rtkernels.generation.state.memory import pages_for, upload
-from rtkernels.generation.state.passes import Pass, PromptPass, Tables, TreePass
+from rtkernels.generation.state.passes import OPENING_CHUNK, Pass, PromptPass, Tables, TreePass
 from rtkernels.ops.results import MAX_DEPTH
 
 _PROMPT_LOGITS = 256
@@ -105,10 +105,11 @@ class Batch:
         rows, starts, lasts = self._chunk[:3, :size]
         tables = {window: table.index_select(0, rows) for window, table in self._tables(slice(None), width).items()}
         last = lasts - starts
-        at = PromptPass(self.cache.all_states, tables, starts, count, self.layers, start=start, last=last)
+        opens = width == count <= OPENING_CHUNK and self.target.mixes_starts
+        at = PromptPass(self.cache.all_states, tables, starts, count, self.layers, start=start, last=last, opens=opens)
         tokens = self.tokens[rows[:, None], at.positions.minimum(lasts[:, None])].clamp(min=0)
         self._add_extras(at, rows)
-        with bulk(not at.is_short):
+        with bulk(not (at.is_short or opens)):
             return Prefilled(*self.target.prefill(tokens, at, last), at.joined_outputs())
 
     def teach(self, place: int, row: int, width: int, chunk: range, wanted_from: int, made: Prefilled) -> None:

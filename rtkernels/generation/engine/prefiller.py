@@ -6,9 +6,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from torch import Tensor
 
 from rtkernels.generation.engine.request import KeptPast, Past, Request
-from rtkernels.generation.engine.runner import CHUNK, Runner, padded_count
+from rtkernels.generation.engine.runner import CHUNK, Runner
 from rtkernels.generation.state.memory import PAGE_SIZE
-from rtkernels.generation.state.passes import SHORT_CHUNK
+from rtkernels.generation.state.passes import OPENING_CHUNK, SHORT_CHUNK
 
 _LEAST_GROUP, _GROUP_TOKENS = 8, 4096
 """Short prompts share a pass of up to so many tokens. It has no graph, so fewer than these are quicker one by one."""
@@ -48,9 +48,9 @@ class Prefiller:
             else:
                 assert past is not None and past.logits is not None
                 logits[row] = past.logits
-        for rows in self._groups(spans):
+        for rows in self._groups(spans, requests):
             in_bulk = len(longest := spans[rows[0]])
-            if self.batch.target.exact and in_bulk > SHORT_CHUNK:  # what was decoded must get the same bits again
+            if self.batch.target.exact and len(rows) == 1:  # what was decoded must get the same bits again
                 in_bulk = len(range(longest.start, requests[rows[0]].prompt_length))
             last_logits = self.runner.prefill(rows, [spans[row] for row in rows], self.taught, in_bulk)
             for row, its_logits in zip(rows, last_logits.split(1), strict=True):
@@ -83,16 +83,26 @@ class Prefiller:
             original, copy = past.kept[None], self.cache.pools[None].held(row)
             self.batch.drafter.copy_page(original.pages[past.length // PAGE_SIZE], copy.pages[-1])
 
-    def _groups(self, spans: Mapping[int, range]) -> Iterator[list[int]]:
-        """The rows of each pass. No row is more than half padding. Only a short chunk is exact beside others."""
-        rows, target = sorted(spans, key=lambda row: -len(spans[row])), self.batch.target
+    def _groups(self, spans: Mapping[int, range], requests: Mapping[int, Request]) -> Iterator[list[int]]:
+        """The rows of each pass. No row is more than half padding."""
+        rows = sorted(spans, key=lambda row: -len(spans[row]))
+        kinds = {row: self._kind(spans[row], requests[row]) for row in rows}
+        least = _LEAST_GROUP if self.batch.target.captures_prompts else 1
         while rows:
-            first = spans[rows[0]]
-            count, most = padded_count(min(len(first), CHUNK)), SHORT_CHUNK if target.exact else CHUNK
+            count, kind = max(len(spans[rows[0]]), 32), kinds[rows[0]]
             alike = [
                 row
-                for row in rows[: _GROUP_TOKENS // count if len(first) <= most else 1]
-                if count <= 2 * max(len(spans[row]), 32) and (target.mixes_starts or spans[row].start == first.start)
+                for row in rows[: 1 if kind is None else _GROUP_TOKENS // count]
+                if count <= 2 * max(len(spans[row]), 32) and kinds[row] == kind
             ]
-            yield (group := alike if len(alike) >= (_LEAST_GROUP if target.captures_prompts else 1) else rows[:1])
+            yield (group := alike if len(alike) >= least else rows[:1])
             rows = [row for row in rows if row not in group]
+
+    def _kind(self, span: range, request: Request) -> object:
+        """Spans of one kind can share a pass, and where the model is exact get the bits that each gets alone."""
+        target = self.batch.target
+        opens = target.exact and target.mixes_starts and span.start == 0
+        most = OPENING_CHUNK if opens else SHORT_CHUNK if target.exact else CHUNK
+        if len(span) > most or (opens and span.stop > request.prompt_length):
+            return None
+        return opens if target.mixes_starts else span.start

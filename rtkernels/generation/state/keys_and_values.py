@@ -56,8 +56,8 @@ class KeysAndValues:
 
     def extend(self, at: PromptPass, q: Tensor, sinks: Tensor | None = None) -> Tensor:
         paged = (self.keys, self.values, at.tables[self.pool], at.lengths)
-        causal = self.layer.causal
-        return rkt.block_attention(q, *paged, causal=causal, exact=causal and at.is_short, sinks=sinks, **self._options)
+        sums = {"exact": self.layer.causal and at.is_short, "split": not at.opens}
+        return rkt.block_attention(q, *paged, causal=self.layer.causal, sinks=sinks, **sums, **self._options)
 
     def verify(self, at: TreePass, q: Tensor, sinks: Tensor | None = None) -> Tensor:
         paged = (self.keys, self.values, at.tables[self.pool], at.lengths)

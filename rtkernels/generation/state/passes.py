@@ -19,6 +19,8 @@ RECURRENT = 0
 
 SHORT_CHUNK = 256
 """Up to so many tokens of a text go through the kernels of a step, and get the bits that decoding gives."""
+OPENING_CHUNK = 512
+"""Up to so many that begin a prompt go through kernels whose bits depend on no other prompt."""
 
 
 class State(Protocol):
@@ -90,12 +92,14 @@ class PromptPass(Pass):
         *,
         start: int | None = None,
         last: Tensor | None = None,
+        opens: bool = False,
         page_size: int = PAGE_SIZE,
     ) -> None:
         """`start` is every row's length, where the pass won't be replayed for another. `last` [B] is each row's last
-        column before its padding."""
+        column before its padding. A chunk that `opens` is as OPENING_CHUNK describes."""
         super().__init__(states, tables, lengths, wanted)
-        self.start, self.is_short, self._count, self._last = start, count <= SHORT_CHUNK, count, last
+        self.start, self.opens, self._count, self._last = start, opens, count, last
+        self.is_short = count <= SHORT_CHUNK and not opens
         self.positions = lengths.clamp(min=0)[:, None] + torch.arange(count, device=lengths.device)
         self.slots |= {window: self._slots(table, page_size) for window, table in self._paged.items()}
 

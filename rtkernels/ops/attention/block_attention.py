@@ -39,6 +39,7 @@ def block_attention(
     v_scale: float = 1.0,
     return_lse: bool = False,
     exact: bool = False,
+    split: bool = True,
     backend: str = "auto",
     out: Any = None,
     workspace: Workspace | None = None,
@@ -50,7 +51,11 @@ def block_attention(
     Each query sees the prefix and the whole block, or with `causal` only itself and what precedes it. With `window` it
     sees only the tokens fewer than that many positions away, on either side. N is at most 2,049. The caches, types,
     other arguments and results are as for `tree_attention`, whose bits it gives with `exact` and `causal`.
+
+    Without `exact`, `split=False` keeps each sum in one block, so that a request's bits depend on no other request.
+    They aren't those of decoding, and a long prefix is slow, but for a batch of prompts it is far faster than `exact`.
     """
-    options = check_options(scale, backend, return_lse, k_scale, v_scale, exact, window, soft_cap, causal, chunked)
+    flags = (exact, window, soft_cap, causal, chunked, split)
+    options = check_options(scale, backend, return_lse, k_scale, v_scale, *flags)
     inputs = (q, k_cache, v_cache, block_table, prefix_lens, sinks)
     return OPERATION.run(inputs, options, out, workspace, stream, device)

@@ -17,7 +17,7 @@ NEAR_ROWS = 16
 _NEAR_SHAPES = {64: (8, 32), 128: (8, 16), 256: (4, 16), 512: (2, 16), MLA_KEY_WIDTH: (4, 16)}
 _HOPPER_NEAR_SHAPES = _NEAR_SHAPES | {128: (8, 32), 256: (8, 16), 512: (6, 16), MLA_KEY_WIDTH: (8, 16)}
 """By width: the warps, and the tokens in a tile. More of either is quicker, where there is shared memory for it."""
-FAR_FROM = {64: 2048, 96: 2048, 128: 2048, 256: 1024, 512: 192, MLA_KEY_WIDTH: 192}
+FAR_FROM = {64: 2048, 96: 2048, 128: 2048, 256: 1536, 512: 192, MLA_KEY_WIDTH: 192}
 """By head size, the position from which exact attention leaves a text's far tokens to the planned kernels. Like the
 near kernel's shape, it decides the order of the sums."""
 
@@ -56,10 +56,12 @@ class Config(NamedTuple):
     """The most tokens in one TMA box: a producer warp's share of a tile."""
     least_tma_page: int = 0
     """Smaller pages are gathered faster than TMA takes their boxes. 0 if all pages are gathered."""
+    strands: bool = True
 
     def __str__(self) -> str:
         types = HALF_TYPES | {FP8: "rtkernels::fp8"}
-        arguments = (self.tiling, types[self.dtype], types[self.cache_dtype], *self[3:])
+        tiling = f"rtkernels::attention::WithStrands<{self.tiling}>" if self.strands else self.tiling
+        arguments = (tiling, types[self.dtype], types[self.cache_dtype], *self[3:-1])
         return f"rtkernels::attention::Config<{', '.join(map(str, arguments))}>"
 
     def variant(self, kernel: str) -> Variant:
@@ -82,6 +84,7 @@ class Kernels(NamedTuple):
     hopper_near: Variant
     hopper: Variant | None = None
     """With none, Hopper runs the portable kernel."""
+    exact_hopper: Variant | None = None
     hopper_config: Any = None
     short: Variant | None = None
     """Hopper's kernel for short block tables, if there is one."""
@@ -101,7 +104,11 @@ def _grouped(dtype: str, cache_dtype: str, width: int) -> Kernels:
     kernels = _kernels("gqa_portable", portable, width)._replace(**_on_hopper("sm90_gqa", hopper, least_tma_page=16))
     values_queries_and_partials = (4 * SHORT_TILE_TOKENS + 2 * GROUPED.rows) * width * 2 + 64 * GROUPED.rows
     short = config(tile_tokens=SHORT_TILE_TOKENS, stages=4, threads=256, more_bytes=values_queries_and_partials)
-    return kernels if wide or cache_dtype == FP8 else kernels._replace(short=short.variant("sm90_short_gqa"))
+    return (
+        kernels
+        if wide or cache_dtype == FP8
+        else kernels._replace(short=short._replace(strands=False).variant("sm90_short_gqa"))
+    )
 
 
 def _latent(dtype: str, cache_dtype: str) -> Kernels:
@@ -121,7 +128,8 @@ def _on_hopper(name: str, config: Config, least_tma_page: int) -> dict[str, Any]
     # An fp8 tile is always gathered, so that each thread can widen just what it copied.
     by_tma = config.cache_dtype != FP8
     config = config._replace(box_tokens=config.tile_tokens // 4, least_tma_page=least_tma_page * by_tma)
-    return {"hopper": config.variant(name), "hopper_config": config}
+    plain = config._replace(strands=False)
+    return {"hopper": plain.variant(name), "exact_hopper": config.variant(name), "hopper_config": plain}
 
 
 def _kernels(name: str, portable: Config, value_width: int) -> Kernels:

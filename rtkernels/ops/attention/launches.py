@@ -12,6 +12,8 @@ from rtkernels.ops.attention.schedule import BATCH, MAX_SPLITS, Grid, Heads, blo
 from rtkernels.runtime.device import Device
 
 _SPAN, _NEVER = 256, 2**31 - 1
+_NEAR_RANK_BITS = (3, 2)
+"""The base-2 logarithms of the near kernel's clusters. Smaller ones gain less than they cost."""
 
 _RECORD = Struct("attention/schedule.cuh", f"ScheduleRecord<{GROUPED}>", points=ARRAY, row_tiles=ARRAY)
 _OUTPUTS = Struct(
@@ -64,6 +66,9 @@ class Launches:
         call, kernels, device, nodes, heads = self.call, self.kernels, self.device, self.nodes, self.heads
         outputs = self._outputs(slots=2 * device.sm_count, rows=min(nodes * heads.group, heads.tiling.rows))
         reach, sinks = min(self.capacity, (self.options.window or self.capacity) + nodes), getattr(call, "sinks", None)
+        if not self.options.split:
+            grid = Grid.choose(call.batch, nodes, heads, device)._replace(whole_units=True)
+            return [self._planned(grid, self._problem(self._batch(grid), outputs, sinks))]
         if self.on_hopper and kernels.short and (grid := Grid.for_short(call.batch, nodes, heads, reach, device)):
             problem = self._problem(self._batch(grid), outputs, sinks)
             blocks = (1, grid.splits, call.batch * grid.units_per_request)
@@ -77,14 +82,17 @@ class Launches:
         call, kernels, nodes, heads = self.call, self.kernels, self.nodes, self.heads
         far_from = FAR_FROM[call.q.shape[-1]]
         has_far = min(self.capacity, self.options.window or self.capacity) > far_from
-        grid = Grid.choose(call.batch, nodes, heads, self.device)._replace(strand_bits=heads.strand_bits)
+        grid = Grid.choose(call.batch, nodes, heads, self.device)._replace(
+            strand_bits=heads.strand_bits, whole_units=True
+        )
         kv_heads, rows = heads.kv or 1, nodes * heads.group
         outputs = self._outputs(slots=call.batch * kv_heads << grid.strand_bits if has_far else 0, rows=rows)
         batch = self._batch(grid, far_from if has_far else _NEVER)
         kernel = kernels.hopper_near if self.on_hopper else kernels.portable_near
-        group_rows, rank_bits = heads.near_grid(call.batch, nodes, self.device.sm_count)[0], 0
-        if kernel.only_arch and kernels.value_width <= _SPAN:
-            group_rows, rank_bits = heads.near_clusters(call.batch, nodes, self.device)
+        group_rows, groups = heads.near_grid(call.batch, nodes, self.device.sm_count)
+        shares = kernel.only_arch and kernels.value_width <= _SPAN and group_rows <= heads.group
+        fitting = (bits for bits in _NEAR_RANK_BITS if groups << bits <= self.device.sms_for_clusters(1 << bits))
+        rank_bits = next(fitting, 0) if shares else 0
         blocks = (-(-rows // group_rows) * -(-kernels.value_width // _SPAN) << rank_bits, kv_heads, call.batch)
         arguments = (self._problem(batch, outputs, getattr(call, "sinks", None)), group_rows, rank_bits)
         near = Step(kernel, blocks, arguments, 1 << rank_bits if rank_bits else None)
@@ -96,7 +104,9 @@ class Launches:
         config = self.kernels.hopper_config
         by_tma = 0 < config.least_tma_page <= self.page_size
         maps = [self.page_map(cache, config) if by_tma else None for cache in self.caches]
-        return Step(self.kernels.hopper, (grid.unit_blocks, grid.splits), (problem, *maps))
+        kernel = self.kernels.exact_hopper if self.options.exact else self.kernels.hopper
+        assert kernel
+        return Step(kernel, (grid.unit_blocks, grid.splits), (problem, *maps))
 
     def _batch(self, grid: Grid, far_from: int = 0) -> Filled:
         call, window, chunked = self.call, self.options.window, self.options.chunked

@@ -19,6 +19,7 @@ class Options(NamedTuple):
     causal: bool
     exact: bool
     chunked: bool
+    split: bool
 
 
 def check_options(
@@ -32,6 +33,7 @@ def check_options(
     soft_cap: Any = None,
     causal: Any = True,
     chunked: Any = False,
+    split: Any = True,
 ) -> Options:
     if backend not in BACKENDS:
         raise ValueError(f"backend is {backend!r}; it should be one of {', '.join(map(repr, BACKENDS))}")
@@ -45,7 +47,7 @@ def check_options(
         raise ValueError(f"{name} is for queries that see nothing after themselves; pass causal=True")
     if chunked and window is None:
         raise ValueError("chunked is set without window, which is the size of a chunk")
-    flags = bool(causal), bool(exact), bool(chunked)
+    flags = bool(causal), bool(exact), bool(chunked), bool(split)
     return Options(scale, backend, bool(return_lse), k_scale, v_scale, check_window(window), soft_cap, *flags)
 
 

@@ -19,8 +19,6 @@ _MOST_SHORT_TILES = {8: 11, 6: 11, 4: 14, 3: 14, 2: 20, 1: 20}
 """For one block, by the blocks in a cluster. Past this, the planned kernel's faster loop repays its fixed cost."""
 _MOST_FULL_TILES = 6
 """The same, where a KV head has rows for both warpgroups, so that arithmetic and not memory sets the pace."""
-_NEAR_CLUSTERS = ((2, 1), (1, 4))
-"""The base-2 logarithm of a cluster's blocks, and the most nodes for which that is worth it."""
 
 _DIVISOR = Struct("attention/mask.cuh", "Divisor", value="int32", multiplier="uint32", shift="uint32")
 _MASK = Struct(
@@ -31,7 +29,7 @@ _MASK = Struct(
     window="int32",
     chunk=_DIVISOR,
     lookahead="int32",
-    far_from="int32",
+    first_far="int32",
 )
 BATCH = Struct(
     "attention/schedule.cuh",
@@ -48,7 +46,8 @@ BATCH = Struct(
     capacity="int32",
     unit_blocks="int32",
     splits="int32",
-    strand_bits="int32",
+    whole_units="int32",
+    log_strands="int32",
 )
 
 
@@ -90,15 +89,6 @@ class Heads(NamedTuple):
         grids = [(rows, requests * (self.kv or 1) * -(-nodes * self.group // rows)) for rows in sizes]
         return next((grid for grid in grids if grid[1] <= sms), grids[-1])
 
-    def near_clusters(self, requests: int, nodes: int, device: Device) -> tuple[int, int]:
-        """`near_grid`'s rows, and the base-2 logarithm of the blocks that share them, where SMs would be idle."""
-        for bits, most_nodes in _NEAR_CLUSTERS:
-            clusters = device.sms_for_clusters(1 << bits) >> bits
-            rows, blocks = self.near_grid(requests, nodes, clusters)
-            if blocks <= clusters and rows <= most_nodes * self.group:
-                return rows, bits
-        return self.near_grid(requests, nodes, device.sm_count)[0], 0
-
     def __str__(self) -> str:
         return f"{self.query} heads " + ("of MLA" if self.kv is None else f"with kv_heads={self.kv}")
 
@@ -112,6 +102,7 @@ class Grid(NamedTuple):
     splits: int
     """Equal shares of all the units' tokens."""
     strand_bits: int = 0
+    whole_units: bool = False
 
     @classmethod
     def choose(cls, requests: int, nodes: int, heads: Heads, device: Device) -> "Grid":
@@ -151,7 +142,8 @@ class Grid(NamedTuple):
             capacity=min(capacity, MAX_TOKENS),
             unit_blocks=self.unit_blocks,
             splits=self.splits,
-            strand_bits=self.strand_bits,
+            whole_units=self.whole_units,
+            log_strands=self.strand_bits,
         )
 
 
@@ -162,12 +154,12 @@ def _divisor(value: int) -> Filled:
 
 
 def tree_mask(bits: Operand | None, nodes: int, window: int | None, chunked: bool = False, far_from: int = 0) -> Filled:
-    return _MASK(tree=bits, words=-(-nodes // 32), **_sight(window, chunked), lookahead=0, far_from=far_from)
+    return _MASK(tree=bits, words=-(-nodes // 32), **_sight(window, chunked), lookahead=0, first_far=far_from)
 
 
 def block_mask(nodes: int, window: int | None, chunked: bool, causal: bool, far_from: int) -> Filled:
     lookahead = 0 if causal else min(window or nodes, nodes) - 1
-    return _MASK(tree=None, words=0, **_sight(window, chunked), lookahead=lookahead, far_from=far_from)
+    return _MASK(tree=None, words=0, **_sight(window, chunked), lookahead=lookahead, first_far=far_from)
 
 
 def _sight(window: int | None, chunked: bool) -> dict[str, Any]:

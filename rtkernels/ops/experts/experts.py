@@ -34,10 +34,10 @@ _FILE = "experts/experts.cuh"
 _SIZES = {
     16: ((64, 16, 128, 4, 16, 16), (128, 64, 64, 4, 32, 64)),
     8: ((64, 8, 128, 5, 32, 8), (128, 64, 128, 3, 32, 64)),
-    4: ((64, 8, 256, 4, 32, 8), (128, 32, 256, 3, 32, 32)),
+    4: ((32, 8, 256, 6, 16, 8), (64, 8, 256, 4, 32, 8), (128, 32, 256, 3, 32, 32)),
 }
 SHAPES = {one: [TileShape(*sizes, one) for sizes in _SIZES[one.bits]] for one in (PLAIN, *QUANTIZED)}
-"""For experts with few tokens each, where an SM holds several blocks, and for those with many."""
+"""Perhaps for a lone token; for experts with few tokens each, where an SM holds several blocks; and for many."""
 _FEW = 12
 _LINEAR = {
     (dtype, shape): shape.variant(dtype, _FILE, "experts_linear")
@@ -131,7 +131,10 @@ class Experts(Operation):
         if not (count := tokens * top_k):
             return []
         by_token = (call.x, call.chosen, call.weights, call.shared, call.shared_weight, call.outputs["mixed"])
-        rows, shape = as_rows(by_token, tuple(outer)), SHAPES[gate_up.format][count > _FEW * experts]
+        rows, shape = (
+            as_rows(by_token, tuple(outer)),
+            SHAPES[gate_up.format][0 if tokens == 1 else -1 if count > _FEW * experts else -2],
+        )
         most_runs = min(experts, count) + (count - min(experts, count)) // shape.tokens if tokens > 1 else count
         places = by_place = runs = None
         if tokens > 1:

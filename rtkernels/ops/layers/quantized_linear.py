@@ -85,9 +85,9 @@ def quantized_linear(
 ) -> Any:
     """`linear`, where `weight` is a `Quantized`, or a tuple of up to 4 of one format. `x` stays in 16 bits.
 
-    Each weight is rounded to the type of `x`, as in a dequantised copy of the model, and the sums are float32. A
-    token's bits depend on no other token. `next_weight` holds arrays of any format, such as a `Quantized`'s `values`.
-    On Hopper the scratch is a copy of `x`.
+    Each weight is rounded to the type of `x`, as in a dequantised copy of the model, and the sums are float32. In
+    bfloat16 a scale counts to 16 bits, and its size is from 2^-60 to 2^30. A token's bits depend on no other token.
+    `next_weight` holds arrays of any format, such as a `Quantized`'s `values`. On Hopper the scratch is a copy of `x`.
     """
     weights = spread("weight", weight)
     for one in weights:

@@ -7,6 +7,7 @@ import pytest
 
 import rtkernels as rk
 from rtkernels.dispatch.run import plan_for
+from rtkernels.ops.attention import launches
 from rtkernels.ops.attention.config import FAR_FROM
 from rtkernels.ops.attention.schedule import Heads
 from rtkernels.runtime.device import get_device
@@ -122,6 +123,31 @@ def test_a_bad_value_reaches_only_the_nodes_that_see_it_and_changes_no_other_bit
     case.caches[1][case.rows(0, 45 + 7)] = np.nan
     after, sees = case.run("portable", exact=True)[0][0], case.tree.mask[0, :, 0] >> 7 & 1 == 1
     assert np.isnan(after[sees].astype("f")).all() and after[~sees].tobytes() == before[~sees].tobytes()
+
+
+@pytest.mark.parametrize("width", [128, 256])
+def test_a_cluster_gives_the_bits_of_one_block(cuda, monkeypatch, width):
+    case, results = with_deep_trees(Case.random([330], 2, 3, kv=(1, width))), set()
+    for bits in ((), (1,), launches._NEAR_RANK_BITS):
+        monkeypatch.setattr(launches, "_NEAR_RANK_BITS", bits)
+        plan_for.cache_clear()
+        results.add(case.run("auto", exact=True)[0].tobytes())
+    assert len(results) == 1
+
+
+@pytest.mark.parametrize("width", [64, 256, 512])
+def test_unsplit_prompts_have_the_same_bits_in_any_batch(backend, width):
+    case = Case.random([0, 520, 0], 140, 2, kv=(1, width)).as_block(True)
+    o, lse = case.run(backend, split=False)
+    case.check(o, lse)
+    for b, count in enumerate((9, 30, 131)):
+        alone = dataclasses.replace(
+            case,
+            q=case.q[b, None, :count],
+            block_table=case.block_table[b, None],
+            prefix_lens=case.prefix_lens[b, None],
+        )
+        assert alone.run(backend, split=False)[0].tobytes() == o[b, :count].tobytes()
 
 
 def test_what_cannot_be_exact_is_refused():

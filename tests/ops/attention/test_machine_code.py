@@ -13,14 +13,15 @@ KERNELS = {key: one for key, one in (GROUPED_KERNELS | LATENT_KERNELS).items() i
 WITH_WGMMAS = {
     f"{name} {key}": getattr(kernels, name)
     for key, kernels in KERNELS.items()
-    for name in ("hopper", "short")
+    for name in ("hopper", "exact_hopper", "short")
     if getattr(kernels, name)
 }
 
 
+@pytest.mark.parametrize("name", ["hopper", "exact_hopper"])
 @pytest.mark.parametrize("key", KERNELS, ids=str)
-def test_tiles_come_by_tma_and_wgmmas_go_in_batches(key):
-    variant, config = KERNELS[key].hopper, KERNELS[key].hopper_config
+def test_tiles_come_by_tma_and_wgmmas_go_in_batches(key, name):
+    variant, config = getattr(KERNELS[key], name), KERNELS[key].hopper_config
     binary = variant.kernel._program.binary("sm_90a")
     code = disassemble(binary.cubin).code
     count = collections.Counter(one.name for one in code)
@@ -31,9 +32,10 @@ def test_tiles_come_by_tma_and_wgmmas_go_in_batches(key):
     assert count["USETMAXREG"] and binary.resources.registers == 65536 // variant.threads // 8 * 8
 
 
+@pytest.mark.parametrize("name", ["hopper", "exact_hopper"])
 @pytest.mark.parametrize("key", KERNELS, ids=str)
-def test_descriptors_are_legal_and_stay_in_uniform_registers(key):
-    code = disassemble(KERNELS[key].hopper.kernel._program.binary("sm_90a").cubin).code
+def test_descriptors_are_legal_and_stay_in_uniform_registers(key, name):
+    code = disassemble(getattr(KERNELS[key], name).kernel._program.binary("sm_90a").cubin).code
     # A cp.async with an L2 policy and a uniform base gets an odd descriptor register, and faults as illegal.
     descriptors = {int(re.search(r"desc\[UR(\d+)", one.operands)[1]) for one in code if one.name == "LDGSTS"}
     assert descriptors and all(register % 2 == 0 for register in descriptors)

@@ -66,11 +66,14 @@ def test_sizes(backend, kind, tokens, lengths, depth, dtype):
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-def test_every_fp8_value_is_dequantised_as_in_float32(backend, dtype):
+def test_every_fp8_value_is_rounded_once_and_a_nan_spoils_its_row(backend, dtype):
     values = np.arange(256, dtype=np.uint8).view("float8_e4m3fn").reshape(8, 32)
-    weight = rk.Quantized(np.where(np.isnan(values), values[0, 0], values), np.float32([[0.0123]]))
-    got = rk.quantized_linear(np.eye(32, dtype=dtype), weight, backend=backend, device="cuda")
-    np.testing.assert_array_equal(got.T, (weight.values.astype("f") * weight.scales).astype(dtype))
+    values = np.concatenate([np.where(np.isnan(values), values[0, 0], values)] * 4 + [values])
+    scales = np.random.default_rng(0).uniform(0.01, 9, (40, 1)).astype("f")
+    got = rk.quantized_linear(np.eye(32, dtype=dtype), rk.Quantized(values, scales), backend=backend, device="cuda")
+    got, wanted = np.asarray(got).T.astype(float), values.astype(float) * scales
+    assert np.isnan(got).all(1).tolist() == (bad := np.isnan(wanted).any(1)).tolist()
+    assert (abs(got - wanted) <= abs(wanted.astype(dtype) - wanted) + 2**-15 * abs(wanted))[~bad].all()
 
 
 @pytest.mark.parametrize("kind", [ZERO_POINTS, FP8])
