@@ -44,9 +44,13 @@ struct Selection {
     return table.find(kv::IndexRow(table.pages, request), 0, token);
   }
 
-  // `other` is a token's place after the prefix.
-  __device__ bool sees(int request, int node, int other) const {
-    return other < 0 || (other <= node && (!mask.data || mask.at(request, node)[other / 32] >> other % 32 & 1));
+  // `end` is that of the request's tokens.
+  __device__ void put(int request, int node, int token, int prefix, int end, float score) const {
+    const int other = token - prefix;
+    const bool seen =
+        token < end &&
+        (other < 0 || (other <= node && (!mask.data || mask.at(request, node)[other / 32] >> other % 32 & 1)));
+    keys.at(request, node)[token] = seen ? logits::key_of<float>(__float_as_uint(score)) : 0;
   }
 };
 
@@ -166,10 +170,8 @@ __global__ void __launch_bounds__(kIndexWarps* kWarp, 1) index_scores(const __gr
       float scores[2];
       queries.score(&tile.keys[row + lane_id() / 4][lane_id() % 4], scores);
       if (lane_id() >= 8) continue;
-      const int mine = row + lane_id() % 4 * 2 + lane_id() / 4, token = first + mine;
-      const float score = (lane_id() < 4 ? scores[0] : scores[1]) * tile.scales[mine];
-      const bool seen = token < end && args.sees(request, node, token - prefix);
-      args.keys.at(request, node)[token] = seen ? logits::key_of<float>(__float_as_uint(score)) : 0;
+      const int mine = row + lane_id() % 4 * 2 + lane_id() / 4;
+      args.put(request, node, first + mine, prefix, end, (lane_id() < 4 ? scores[0] : scores[1]) * tile.scales[mine]);
     }
   }
 }

@@ -53,7 +53,8 @@ class RowCopier {
 
   // `slot` is in bytes from the first.
   __device__ void copy(u32 k, u32 slot) const {
-    if (Shape::kBits < 16 && k >= depth) return;  // where instructions are dear
+    // Where instructions are dear, only one slot past the end is filled: it is loaded, and so searched for NaNs.
+    if (Shape::kBits < 16 && k >= depth + Shape::kDepth) return;
 #pragma unroll
     for (int i = 0; i < kCopies; ++i)
       copy_async(to + slot + i * kPass * kPitch, from[i] + k / kPacking, exists[i] && int(k) < end);

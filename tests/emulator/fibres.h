@@ -140,7 +140,8 @@ inline void finish_some_copies(std::minstd_rand& random) {
 inline void start_block(unsigned shared_bytes) {
   const int threads = blockDim.x * blockDim.y * blockDim.z;
   if (!stacks[rank]) stacks[rank].reset(new char[1024 * kStackBytes]);
-  std::memset(dynamic_shared, 0xc7, shared_bytes + 4096);
+  std::memset(dynamic_shared, 0xff, shared_bytes);  // NaN, in every format
+  std::memset(dynamic_shared + shared_bytes, 0xc7, 4096);
   std::fill_n(writes, shared_bytes / 16, Write());
   block_barrier = {threads};
   for (int warp = 0; warp < 32; ++warp) warp_barriers[warp] = {std::clamp(threads - 32 * warp, 0, 32)};

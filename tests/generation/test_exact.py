@@ -100,6 +100,15 @@ def test_no_budget_drafter_or_batch_changes_a_bit(name, more):
 
 
 @on_gpu
+@pytest.mark.parametrize("name", ["qwen3", "mistral", "deepseek_v3, mla"])
+def test_prompts_that_share_a_pass_get_the_bits_of_each_alone(name):
+    rng, model = random.Random(0), model_of(name)
+    lengths = [rng.randint(*span) for span in ((129, 256), (257, 500)) for _ in range(9)]
+    inputs = prompts(256, 257, 512, 513, *lengths, device="cuda")
+    assert bits(Generator(model), inputs, max_new_tokens=4) == each_alone(model, inputs, max_new_tokens=4)
+
+
+@on_gpu
 @pytest.mark.parametrize("name", ["qwen3", "deepseek_v3, mla"])
 def test_samples_penalties_and_an_fp8_cache(name):
     model, inputs, fp8 = model_of(name), prompts(*LENGTHS, device="cuda"), torch.float8_e4m3fn

@@ -96,10 +96,8 @@ def _machine() -> dict[str, str]:
 
 
 def _measure(suite: str, args: argparse.Namespace) -> Iterator[Row]:
-    if suite == "calls":
-        yield from calls.rows(args)
-    else:
-        yield from importlib.import_module(f"tools.benchmark.{suite}").rows(Peers(not args.no_peers))
+    takes = args if suite in ("calls", "sglang") else Peers(not args.no_peers)
+    yield from importlib.import_module(f"tools.benchmark.{suite}").rows(takes)
 
 
 def _save(path: Path, machine: dict[str, str], rows: list[Row]) -> None:

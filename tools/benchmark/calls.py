@@ -37,12 +37,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options = parser.add_argument_group("the calls suite")
     options.add_argument("--group", nargs="+", choices=GROUPS, default=list(GROUPS), help="default: all")
     options.add_argument(
-        "--prompts", type=Path, metavar="FILE", help="Spec-Bench's question.jsonl, for real, refill and processor"
+        "--prompts",
+        type=Path,
+        metavar="FILE",
+        help="Spec-Bench's question.jsonl, for real, refill, processor and the sglang suite",
     )
     options.add_argument(
         "--model",
         default="HuggingFaceTB/SmolLM2-135M-Instruct",
-        help="a name or a folder, for the same three (default: %(default)s)",
+        help="a name or a folder, for the same (default: %(default)s)",
     )
 
 

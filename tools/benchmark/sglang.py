@@ -1,5 +1,6 @@
-"""SGLang's Engine with dummy weights: our backend and RECYCLE beside its own choices. Skipped without SGLang."""
+"""SGLang's Engine: our backend and RECYCLE beside its own choices. Skipped without SGLang."""
 
+import argparse
 import contextlib
 import importlib.util
 import json
@@ -11,9 +12,9 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from tools.benchmark.measure import ROOT, Peers, Row
+from tools.benchmark.measure import ROOT, Row
 from tools.benchmark.sglang_engine import CONTEXTS, MARK
 
 LENGTH = CONTEXTS[-1] + 1024
@@ -37,7 +38,6 @@ _LOOPBACK = {
 }
 ARGUMENTS = {
     "host": "127.0.0.1",
-    "load_format": "dummy",
     "dtype": "bfloat16",
     "skip_tokenizer_init": True,
     "sampling_backend": "pytorch",
@@ -50,42 +50,64 @@ ARGUMENTS = {
     "cuda_graph_backend_prefill": "disabled",
     "speculative_num_draft_tokens": 32,
 }
-OURS = {"attention_backend": "rtkernels"}
+OURS, TRITON = {"attention_backend": "rtkernels"}, {"attention_backend": "triton"}
+NO_DRAFTER = [{"speculative_algorithm": one} for one in ("RECYCLE", "NGRAM")]
 STANDALONE = {"speculative_algorithm": "STANDALONE", "speculative_num_steps": 5, "speculative_eagle_topk": 8}
 
 
-def rows(peers: Peers) -> Iterator[Row]:
+def rows(args: argparse.Namespace) -> Iterator[Row]:
     if not importlib.util.find_spec("sglang"):
         return
-    for name in TARGETS:
-        yield from _beside(name, "STANDALONE", "its default", peers, STANDALONE | OURS, STANDALONE)
-    yield from _beside(
-        "Qwen3-8B", "RECYCLE", "NGRAM", peers, *({"speculative_algorithm": one} for one in ("RECYCLE", "NGRAM"))
-    )
+    with tempfile.TemporaryDirectory() as folder:
+        for rivals in contests(args, Path(folder)):
+            with contextlib.ExitStack() as stack:
+                engines = [stack.enter_context(start(one)) for one in rivals.jobs[: 2 - args.no_peers]]
+                yield from rivals.rows(engines)
 
 
-def _beside(name: str, what: str, peer: str, peers: Peers, *choices: dict[str, Any]) -> Iterator[Row]:
-    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
-        chosen = enumerate(choices[: 1 + peers.wanted])
-        engines = [stack.enter_context(_start(Path(folder, str(index)), name, one)) for index, one in chosen]
+class Contest(NamedTuple):
+    group: str
+    peer: str
+    jobs: list[dict[str, Any]]
+    """Ours and the peer's, for sglang_engine.py."""
+
+    def rows(self, engines: list[subprocess.Popen[str]]) -> Iterator[Row]:
         for engine in engines:  # they start side by side, and are timed in turn
-            _reply(engine)
-        ours, *theirs = (_reply(engine, "go\n") for engine in engines)
-    for case, time in ours.items():
-        beside = {peer: theirs[0][case]} if theirs else {}
-        yield Row(f"SGLang, {what}, {name}", case, time, "ms", beside.get(peer), peers=beside)
+            reply(engine)
+        ours, *theirs = (reply(engine, "go\n") for engine in engines)
+        for case, value in ours.items():
+            beside, unit = {self.peer: theirs[0][case]} if theirs else {}, "" if "prompts" in self.jobs[0] else "ms"
+            yield Row(f"SGLang, {self.group}", case, value, unit, beside.get(self.peer) if unit else None, peers=beside)
 
 
-def _start(folder: Path, name: str, choice: dict[str, Any]) -> subprocess.Popen[str]:
-    kind, sizes, more = TARGETS[name]
-    arguments = ARGUMENTS | choice | {"port": free_port(), "nccl_port": free_port()}
-    arguments["model_path"] = _save_config(folder / "target", kind, sizes, **more)
-    if choice["speculative_algorithm"] == "STANDALONE":
-        drafter = _save_config(folder / "drafter", "qwen3", DRAFTER, vocab_size=more["vocab_size"])
-        arguments["speculative_draft_model_path"] = drafter
-    command = [sys.executable, "-m", "tools.benchmark.sglang_engine", json.dumps(arguments)]
+def contests(args: argparse.Namespace, folder: Path) -> Iterator[Contest]:
+    for name, (kind, sizes, more) in TARGETS.items():
+        target = {"model_path": _save_config(folder / kind, kind, sizes, **more), "load_format": "dummy"}
+        drafter = _save_config(folder / f"for {kind}", "qwen3", DRAFTER, vocab_size=more["vocab_size"])
+        drafted = target | STANDALONE | {"speculative_draft_model_path": drafter}
+        yield Contest(f"STANDALONE, {name}", "its default", [{"engine": drafted | OURS}, {"engine": drafted}])
+        if kind == "qwen3":
+            yield Contest(f"RECYCLE, {name}", "NGRAM", [{"engine": target | one} for one in NO_DRAFTER])
+    if args.prompts:
+        import transformers
+
+        from rtkernels.cli import loading
+        from rtkernels.cli.prompt_files import read_prompts
+
+        tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
+        prompts = [loading.encode(tokenizer, one, "cpu")[0].tolist() for one in read_prompts(args.prompts)[::10]]
+        real = {"model_path": args.model, "prefill_attention_backend": "triton"}  # no backend changes the steps
+        jobs = [{"engine": real | one, "prompts": prompts} for one in (NO_DRAFTER[0], NO_DRAFTER[1] | TRITON)]
+        yield Contest(f"RECYCLE, {Path(args.model).name}", "NGRAM", jobs)
+
+
+def start(job: dict[str, Any]) -> subprocess.Popen[str]:
+    job = job | {"engine": ARGUMENTS | job["engine"] | {"port": free_port(), "nccl_port": free_port()}}
+    command = [sys.executable, "-m", "tools.benchmark.sglang_engine"]
     pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    return subprocess.Popen(command, cwd=ROOT, env=os.environ | _LOOPBACK, text=True, start_new_session=True, **pipes)
+    engine = subprocess.Popen(command, cwd=ROOT, env=os.environ | _LOOPBACK, text=True, start_new_session=True, **pipes)
+    print(json.dumps(job), file=engine.stdin, flush=True)
+    return engine
 
 
 def _save_config(folder: Path, kind: str, sizes: tuple[int, ...], **more: Any) -> str:
@@ -104,7 +126,7 @@ def free_port() -> int:
             return port
 
 
-def _reply(engine: subprocess.Popen[str], line: str = "") -> Any:
+def reply(engine: subprocess.Popen[str], line: str = "") -> Any:
     assert engine.stdin and engine.stdout
     print(line, end="", file=engine.stdin, flush=True)
     for said in engine.stdout:

@@ -1,9 +1,8 @@
-"""One SGLang Engine, which warms up, says so, and times its steps when a line arrives. argv[1] is its arguments."""
+"""One SGLang Engine, which reads its job, warms up, says so, and measures when another line arrives."""
 
 import json
 import random
 import statistics
-import sys
 import time
 from typing import Any
 
@@ -27,22 +26,35 @@ def _step_ms(engine: Any, context: int) -> float:
     return 1e3 * (long - short) / (many - few)
 
 
+def _times(engine: Any) -> dict[str, float]:
+    times = {
+        f"a step at {context}": statistics.median(_step_ms(engine, context) for _ in range(ROUNDS[context]))
+        for context in CONTEXTS
+    }
+    engine.flush_cache()
+    return times | {f"first token at {CONTEXTS[-1]}": 1e3 * _call(engine, CONTEXTS[-1], 1)[0]}
+
+
+def _tokens_a_step(engine: Any, prompts: list[list[int]]) -> dict[str, float]:
+    """Each prompt is answered once, greedily."""
+    settings = {"temperature": 0, "max_new_tokens": 256}
+    counts = [engine.generate(input_ids=one, sampling_params=settings)["meta_info"] for one in prompts]
+    steps = sum(1 + one.get("spec_verify_ct", 0) for one in counts)
+    return {"tokens a step": sum(one["completion_tokens"] for one in counts) / steps}
+
+
 def main() -> None:
     import sglang
 
-    engine = sglang.Engine(**json.loads(sys.argv[1]))
+    job = json.loads(input())
+    engine = sglang.Engine(**job["engine"])
     try:
-        for context in 2 * CONTEXTS:
+        results = _tokens_a_step(engine, job["prompts"]) if "prompts" in job else None  # which no other Engine disturbs
+        for context in () if results else 2 * CONTEXTS:
             _call(engine, context, FEW)
         print(f"\n{MARK}null", flush=True)
         input()
-        times = {
-            f"a step at {context}": statistics.median(_step_ms(engine, context) for _ in range(ROUNDS[context]))
-            for context in CONTEXTS
-        }
-        engine.flush_cache()
-        times[f"first token at {CONTEXTS[-1]}"] = 1e3 * _call(engine, CONTEXTS[-1], 1)[0]
-        print(f"\n{MARK}{json.dumps(times)}", flush=True)
+        print(f"\n{MARK}{json.dumps(results or _times(engine))}", flush=True)
     finally:
         engine.shutdown()
 

@@ -45,7 +45,7 @@ class Drafter(Protocol):
     - `resizable = True` promises that `reserve` keeps the pages' addresses and contents. It is then called whenever the
       number of pages in use changes, and with 0 after each call.
     - `copy_page(page, to)` copies one of those pages. Without it, equal prompts are each prefilled.
-    - `takes_padding = True` has `read_prompt` given padded chunks, which come in few shapes.
+    - `takes_padding = True` has `read_prompt` given padded chunks, as it must to be part of their graphs.
     - `weight_bytes` is how much a draft reads, for `budget="auto"`.
     - `fit(model)` is called when a Generator takes the drafter, and again after the model has changed.
     """

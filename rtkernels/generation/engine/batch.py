@@ -105,7 +105,8 @@ class Batch:
         rows, starts, lasts = self._chunk[:3, :size]
         tables = {window: table.index_select(0, rows) for window, table in self._tables(slice(None), width).items()}
         last = lasts - starts
-        opens = width == count <= OPENING_CHUNK and self.target.mixes_starts
+        is_first = width == count  # any other chunk sees the whole table
+        opens = is_first and count <= OPENING_CHUNK and self.target.exact and self.target.mixes_starts
         at = PromptPass(self.cache.all_states, tables, starts, count, self.layers, start=start, last=last, opens=opens)
         tokens = self.tokens[rows[:, None], at.positions.minimum(lasts[:, None])].clamp(min=0)
         self._add_extras(at, rows)

@@ -99,7 +99,10 @@ class Prefiller:
             rows = [row for row in rows if row not in group]
 
     def _kind(self, span: range, request: Request) -> object:
-        """Spans of one kind can share a pass, and where the model is exact get the bits that each gets alone."""
+        """Spans of one kind can share a pass, and where the model is exact get the bits that each gets alone.
+
+        A kind is only compared with others. None is for a span that needs a pass to itself.
+        """
         target = self.batch.target
         opens = target.exact and target.mixes_starts and span.start == 0
         most = OPENING_CHUNK if opens else SHORT_CHUNK if target.exact else CHUNK

@@ -55,9 +55,9 @@ class KeysAndValues:
         return rkt.rope_store_kv(q, k, v, cos_sin, at.positions, at.slots[self.pool], self.keys, self.values, **options)
 
     def extend(self, at: PromptPass, q: Tensor, sinks: Tensor | None = None) -> Tensor:
-        paged = (self.keys, self.values, at.tables[self.pool], at.lengths)
-        sums = {"exact": self.layer.causal and at.is_short, "split": not at.opens}
-        return rkt.block_attention(q, *paged, causal=self.layer.causal, sinks=sinks, **sums, **self._options)
+        paged, causal = (self.keys, self.values, at.tables[self.pool], at.lengths), self.layer.causal
+        exact, split = causal and at.is_short, not at.opens
+        return rkt.block_attention(q, *paged, causal=causal, exact=exact, split=split, sinks=sinks, **self._options)
 
     def verify(self, at: TreePass, q: Tensor, sinks: Tensor | None = None) -> Tensor:
         paged = (self.keys, self.values, at.tables[self.pool], at.lengths)

@@ -18,7 +18,7 @@ RECURRENT = 0
 """Stands for the window of the pool of recurrent states, whose table has one page for each request."""
 
 SHORT_CHUNK = 256
-"""Up to so many tokens of a text go through the kernels of a step, and get the bits that decoding gives."""
+"""Up to so many tokens after a text's first chunk go through a step's kernels, and get the bits that decoding gives."""
 OPENING_CHUNK = 512
 """Up to so many that begin a prompt go through kernels whose bits depend on no other prompt."""
 

@@ -67,8 +67,8 @@ class Launches:
         outputs = self._outputs(slots=2 * device.sm_count, rows=min(nodes * heads.group, heads.tiling.rows))
         reach, sinks = min(self.capacity, (self.options.window or self.capacity) + nodes), getattr(call, "sinks", None)
         if not self.options.split:
-            grid = Grid.choose(call.batch, nodes, heads, device)._replace(whole_units=True)
-            return [self._planned(grid, self._problem(self._batch(grid), outputs, sinks))]
+            whole = Grid.choose(call.batch, nodes, heads, device)._replace(whole_units=True)
+            return [self._planned(whole, self._problem(self._batch(whole), outputs, sinks))]
         if self.on_hopper and kernels.short and (grid := Grid.for_short(call.batch, nodes, heads, reach, device)):
             problem = self._problem(self._batch(grid), outputs, sinks)
             blocks = (1, grid.splits, call.batch * grid.units_per_request)

@@ -4,8 +4,7 @@ import numbers
 from typing import Any, NamedTuple
 
 from rtkernels.ops.attention.schedule import check_window
-
-BACKENDS = ("auto", "portable", "hopper")
+from rtkernels.ops.backends import check_backend
 
 
 class Options(NamedTuple):
@@ -35,8 +34,7 @@ def check_options(
     chunked: Any = False,
     split: Any = True,
 ) -> Options:
-    if backend not in BACKENDS:
-        raise ValueError(f"backend is {backend!r}; it should be one of {', '.join(map(repr, BACKENDS))}")
+    check_backend(backend)
     scale, k_scale, v_scale = positive("scale", scale), positive("k_scale", k_scale), positive("v_scale", v_scale)
     positive("scale times the cache's scale", scale * k_scale)
     if soft_cap is not None:

@@ -22,6 +22,7 @@ from rtkernels.dispatch.operation import (
 )
 from rtkernels.dispatch.run import run
 from rtkernels.dispatch.structs import ARRAY, INDICES, Struct
+from rtkernels.ops.backends import check_backend, takes_hopper
 from rtkernels.ops.kv.layouts import (
     BLOCK_TABLE,
     aligned,
@@ -40,9 +41,15 @@ from rtkernels.runtime.device import Device
 MAX_HEADS, MAX_K, MAX_TOKENS = 64, 1 << 16, 1 << 30
 
 _FILE, _TILE, _WARPS = "attention/select_tokens.cuh", 64, 8
+_STORED = {"bfloat16": "rtkernels::bf16", "uint8": "rtkernels::fp8"}
 _SCORES = {
-    dtype: Variant(_FILE, f"index_scores<rtkernels::{name}, {21 << 10}>", 32 * _WARPS, 21 << 10)
-    for dtype, name in {"bfloat16": "bf16", "uint8": "fp8"}.items()
+    dtype: Variant(_FILE, f"index_scores<{name}, {21 << 10}>", 32 * _WARPS, 21 << 10) for dtype, name in _STORED.items()
+}
+HOPPER_SCORES = {
+    dtype: Variant(
+        "attention/sm90_index_scores.cuh", f"sm90_index_scores<{name}, {130 << 10}>", 384, 130 << 10, "sm_90a"
+    )
+    for dtype, name in _STORED.items()
 }
 _TAKE = Variant(_FILE, f"take_best<1024, {5 << 10}>", 1024, 5 << 10)
 _SELECTION = Struct(
@@ -59,6 +66,7 @@ _SELECTION = Struct(
 class Options(NamedTuple):
     k: int
     page_stride: int | None
+    backend: str
 
 
 class SelectTokens(Operation):
@@ -74,7 +82,7 @@ class SelectTokens(Operation):
     }
     outputs = dict.fromkeys(("slots", "counts"), ArraySpec(("int32",)))
     options = Options
-    variants = (*_SCORES.values(), _TAKE)
+    variants = (*_SCORES.values(), *HOPPER_SCORES.values(), _TAKE)
 
     def output_shapes(self, call: Call, options: Options) -> Sequence[Shape]:
         q, cache = call.q, call.cache
@@ -121,7 +129,11 @@ class SelectTokens(Operation):
         )
         splits = min(tiles, max(device.sm_count // max(groups * call.batch, 1), 1))
         return [
-            Step(_SCORES[stored], (splits, groups, call.batch), [selection]),
+            Step(
+                (HOPPER_SCORES if takes_hopper(options.backend, device) else _SCORES)[stored],
+                (splits, groups, call.batch),
+                [selection],
+            ),
             Step(_TAKE, (nodes, call.batch), [selection]),
         ]
 
@@ -132,7 +144,7 @@ class SelectTokens(Operation):
 
     def reference(self, arrays: Sequence[Array], options: Options) -> Sequence[Array]:
         q, weights, cache, block_table, prefix_lens, mask, sizes = arrays
-        return reference.select_tokens(q, weights, cache, block_table, prefix_lens, mask, sizes, *options)
+        return reference.select_tokens(q, weights, cache, block_table, prefix_lens, mask, sizes, *options[:2])
 
 
 def _page_bits(call: Call) -> int:
@@ -152,6 +164,7 @@ def select_tokens(
     k: int,
     *,
     page_stride: int | None = None,
+    backend: str = "auto",
     out: Any = None,
     workspace: Any = None,
     stream: Any = None,
@@ -166,12 +179,13 @@ def select_tokens(
     Returns the tokens' slots, int32 [B, N, k], in the order of the text and then -1, and how many there are, [B, N].
     A slot is `page * page_stride + offset`, where `page_stride` is the page size unless given. An unused node, or one
     with a negative prefix length, has none. A node's result depends only on its own text. The scratch is 4 bytes for
-    each node and each token that the table has room for.
+    each node and each token that the table has room for. `backend` is as for `tree_attention`.
     """
     if tree is not None:
         require_tree(tree)
     stride = None if page_stride is None else integer("page_stride", page_stride, 1, 2**31 - 1)
     shape = (None, (shape_of("q", q) or (0,) * 3)[-3:][0]) if tree is None else (tree.mask, tree.sizes)
     inputs = (q, weights, cache, block_table, prefix_lens, *shape)
-    slots, counts = run(OPERATION, inputs, Options(integer("k", k, 1, MAX_K), stride), out, stream, device, workspace)
+    options = Options(integer("k", k, 1, MAX_K), stride, check_backend(backend))
+    slots, counts = run(OPERATION, inputs, options, out, stream, device, workspace)
     return slots, counts

@@ -131,10 +131,9 @@ class Experts(Operation):
         if not (count := tokens * top_k):
             return []
         by_token = (call.x, call.chosen, call.weights, call.shared, call.shared_weight, call.outputs["mixed"])
-        rows, shape = (
-            as_rows(by_token, tuple(outer)),
-            SHAPES[gate_up.format][0 if tokens == 1 else -1 if count > _FEW * experts else -2],
-        )
+        rows, shapes = as_rows(by_token, tuple(outer)), SHAPES[gate_up.format]
+        for_lone, (for_few, for_many) = shapes[0], shapes[-2:]
+        shape = for_lone if tokens == 1 else for_many if count > _FEW * experts else for_few
         most_runs = min(experts, count) + (count - min(experts, count)) // shape.tokens if tokens > 1 else count
         places = by_place = runs = None
         if tokens > 1:

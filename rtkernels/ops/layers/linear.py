@@ -7,7 +7,7 @@ import numpy as np
 
 from rtkernels.dispatch.operation import Array, Call, Operand, Operation, Shape, Step, optional
 from rtkernels.dispatch.run import run
-from rtkernels.ops.attention.options import BACKENDS
+from rtkernels.ops.backends import check_backend, takes_hopper
 from rtkernels.ops.kv.aliases import may_overlap
 from rtkernels.ops.kv.layouts import gpu_dtype, view
 from rtkernels.ops.kv.store import token_views
@@ -109,12 +109,7 @@ class Linear(Operation):
         return call.x.layout.dtype_name
 
     def steps(self, call: Call, options: Options, device: Device) -> Sequence[Step]:
-        dtype, depth, is_hopper = gpu_dtype(call.x), call.x.shape[-1], device.arch == "sm_90a"
-        if options.backend == "hopper" and not is_hopper:
-            raise ValueError(
-                f"backend is 'hopper', which needs a Hopper GPU, and {device} is {device.name}; use 'auto' or "
-                "'portable'"
-            )
+        dtype, depth, is_hopper = gpu_dtype(call.x), call.x.shape[-1], takes_hopper(options.backend, device)
         if not call.x.layout.size:
             return []
         (x, out), outer, tokens = token_views((call.x, call.outputs["product"]), call.x.shape[:-1])
@@ -138,7 +133,7 @@ class Linear(Operation):
         )
         product = self.with_format(call, product)
         is_small = 2 * sum(product.widths) * product.halves * depth < _SMALL_WEIGHT_BYTES
-        if options.backend == "hopper" or (options.backend == "auto" and is_hopper and not is_small):
+        if is_hopper and (options.backend == "hopper" or not is_small):
             return linear_hopper.steps(product, parts(call, "next_weight"), device, call)
         return [linear_portable.step(product, device)]
 
@@ -154,9 +149,7 @@ OPERATION = Linear()
 def check_options(activation: Any, constant_weight: Any, backend: Any) -> Options:
     if activation is not None and (not isinstance(activation, str) or activation not in reference.ACTIVATIONS):
         raise ValueError(f"activation is {activation!r}; it should be None, 'silu', 'gelu_tanh' or 'gelu'")
-    if backend not in BACKENDS:
-        raise ValueError(f"backend is {backend!r}; it should be one of {', '.join(map(repr, BACKENDS))}")
-    return Options(activation, bool(constant_weight), backend)
+    return Options(activation, bool(constant_weight), check_backend(backend))
 
 
 def spread(name: str, value: Any) -> tuple[Any, ...]:

@@ -23,6 +23,8 @@ _ROWS = {128: (2, 4), MAX_KEY_SIZE: (2,)}
 """By the longest key: the rows of the state that a thread has a part of. Fewer are done sooner, and more do less."""
 _MOST_HURRIED = 16
 """Nodes in all, with the fewer rows."""
+_WALKS_BYTES = 8704
+"""Room for `Walks`, which lists a tree's nodes."""
 _BLOCKS_AN_SM = 6
 """A tree gets as many walkers as make so many."""
 _ARGUMENTS = Struct(
@@ -45,7 +47,7 @@ class Options(NamedTuple):
 
 def _variant(route: Route, dtype: str, most: int, rows: int) -> Variant:
     teams, entry = _THREADS // _LANES, "walk_tree" if route == Route.TREE else "advance"
-    shared = teams * 4 * (3 * most + teams * rows + 8) + (8704 if route == Route.TREE else 0)
+    shared = teams * 4 * (3 * most + teams * rows + 8) + (_WALKS_BYTES if route == Route.TREE else 0)
     entry += f"<{HALF_TYPES[dtype]}, {most // 64}, {rows}, {_THREADS}, {shared}>"
     return Variant(_FILE, entry, _THREADS, shared, serves=Serves(dtype))
 
@@ -92,7 +94,7 @@ class Recurrence(Routed):
     def steps(self, call: Call, options: Options, device: Device) -> Sequence[Step]:
         (nodes, heads, value_size), (key_heads, key_size) = call.v.shape[-3:], call.k.shape[-2:]
         most = min(most for most in _ROWS if key_size <= most)
-        is_hurried = call.batch * (nodes if self.route == Route.TREE else _MOST_HURRIED) <= _MOST_HURRIED
+        is_hurried = call.batch * nodes <= _MOST_HURRIED if self.route == Route.TREE else call.batch == 1
         rows = _ROWS[most][0 if is_hurried else -1]
         variant = self._variants[gpu_dtype(call.v), most, rows]
         if not call.v.layout.size:

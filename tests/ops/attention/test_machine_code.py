@@ -8,6 +8,7 @@ import pytest
 from rtkernels.debug.nvidia.lint import _successors
 from rtkernels.debug.nvidia.sass import disassemble
 from rtkernels.ops.attention.config import FP8, GROUPED_KERNELS, LATENT_KERNELS
+from rtkernels.ops.attention.select_tokens import HOPPER_SCORES
 
 KERNELS = {key: one for key, one in (GROUPED_KERNELS | LATENT_KERNELS).items() if one.hopper and key[2] != 96}
 WITH_WGMMAS = {
@@ -15,7 +16,7 @@ WITH_WGMMAS = {
     for key, kernels in KERNELS.items()
     for name in ("hopper", "exact_hopper", "short")
     if getattr(kernels, name)
-}
+} | {f"index scores {dtype}": variant for dtype, variant in HOPPER_SCORES.items()}
 
 
 @pytest.mark.parametrize("name", ["hopper", "exact_hopper"])

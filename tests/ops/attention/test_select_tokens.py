@@ -52,10 +52,11 @@ class Case:
         pytest.param([33000, 2040], PARENTS, 64, 64, True, 2048, marks=pytest.mark.gpu),
     ],
 )
-def test_each_node_gets_the_best_of_its_own_text(device, prefixes, parents, heads, page_size, fp8, k):
+@pytest.mark.parametrize("backend", ["auto", "portable"])
+def test_each_node_gets_the_best_of_its_own_text(device, backend, prefixes, parents, heads, page_size, fp8, k):
     case, stride = Case(prefixes, parents, heads, page_size, fp8), page_size + 3
     arrays = (case.q, case.weights, case.cache, case.table, prefixes)
-    slots, counts = rk.select_tokens(*arrays, case.tree, k, page_stride=stride, device=device)
+    slots, counts = rk.select_tokens(*arrays, case.tree, k, page_stride=stride, backend=backend, device=device)
     for b, node in np.ndindex(counts.shape):
         wanted = case.wanted(b, node, k, stride) if node < case.sizes[b] else []
         assert counts[b, node] == len(wanted) and slots[b, node].tolist() == wanted + [-1] * (k - len(wanted))

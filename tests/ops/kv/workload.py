@@ -15,7 +15,8 @@ def fp8_stores():
         for keys in (rk.empty((2, 4, 132), "uint8"), rk.empty((2, 4, 128), "bfloat16")):
             rk.store_index_k(x[:, :128], x[0, :128], cos_sin, positions, slots, keys.fill(0), bias=x[1, :128])
             q, weights = rk.empty((1, 3, 5, 128), "bfloat16").fill(1), rk.empty((1, 3, 5), "float32").fill(1)
-            rk.select_tokens(q, weights, keys, rk.to_device([[1, 0]]), 4, None, 6)[0].numpy()
+            for backend in ("auto", "portable"):
+                rk.select_tokens(q, weights, keys, rk.to_device([[1, 0]]), 4, None, 6, backend=backend)[0].numpy()
         if dtype != "float32":
             rows = x.reshape(3, 12, 48)
             rk.store_kv(rows, rows, slots, rk.empty((2, 4, 12, 48), fp8), rk.empty((2, 4, 12, 48), fp8), k_scale=0.1)

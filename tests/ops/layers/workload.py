@@ -9,6 +9,9 @@ from rtkernels.runtime.device import get_device
 from tests.ops.layers.cases import HALVES, normal
 from tests.ops.layers.quantized_cases import FORMATS, on_device, quantized
 
+KINDS = ("int4 by 32", "int4 by 128, zero points", "fp8 by block")
+"""One for each family of kernels."""
+
 
 def layers():
     rng = np.random.default_rng(0)
@@ -51,10 +54,10 @@ def linear():
 def quantized_linear():
     rng, sms = np.random.default_rng(0), get_device().sm_count
     backends = ("hopper", "portable") if get_device().arch == "sm_90a" else ("portable",)
-    for dtype, kind in itertools.product(HALVES, ("int4 by 128, zero points", "fp8 by block")):
+    for dtype, kind in itertools.product(HALVES, KINDS):
         for rows, depth, activation in ((48, 1824, "silu"), (144 * sms, 32, None), (64 * sms, 32, None)):
             weight = on_device(quantized(rng, (rows, depth), dtype, **FORMATS[kind])[0])
-            for backend, tokens in itertools.product(backends, (3, 17, 33, 129)):
+            for backend, tokens in itertools.product(backends, (3, 9, 17, 33, 129)):
                 x = rk.empty((tokens, depth), dtype).fill(1)
                 rk.quantized_linear(x, weight, activation=activation, backend=backend).numpy()
 
