@@ -130,7 +130,8 @@ def tree_conv(
 
     `weight` is [C, W], oldest input first, as `torch.nn.Conv1d` has it. `bias` is [C] or None, and `activation` "silu"
     or None. `tail` [slots, W - 1, C] holds each text's last inputs, oldest first, and zeros for a new text. All are
-    bfloat16 or float16, or on the CPU float32. C is a multiple of 8, and W from 2 to 4.
+    bfloat16 or float16, or on the CPU float32. C is a multiple of 8, and W from 2 to 4. On a GPU `weight` is
+    contiguous, and starts on a 16-byte boundary.
 
     Request b has `tail[slots[b]]`. Unused nodes get zeros, and so does a request whose slot is negative.
     """

@@ -28,4 +28,11 @@ def trimming():
     rk.trim_tree(tree, rk.to_device([[3, 1]] * 3), rk.to_device([6, 1, 8]), 4, max_position=7).numpy()
 
 
-PARTS = (fp8_stores, trimming)
+def large_trees():
+    for nodes in (530, 1100):
+        parents = rk.to_device([[-1] + [0] * (nodes - 1)])
+        tree = rk.tree_from_parents(rk.to_device([list(range(nodes))]), parents)
+        rk.tree_slots(tree, rk.to_device([[2, 0, 4, 3, 1]]), rk.to_device([5]), 256)[1].numpy()
+
+
+PARTS = (fp8_stores, trimming, large_trees)

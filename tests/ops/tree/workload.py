@@ -15,7 +15,8 @@ def pairs():
 
 
 def growing():
-    rng, tree = np.random.default_rng(0), rk.tree_from_parents([[5] * 70] * 2, [[-1] * 70] * 2, sizes=1, device="cuda")
+    rng, roots = np.random.default_rng(0), rk.to_device([[-1] * 70] * 2)
+    tree = rk.tree_from_parents(rk.to_device([[5] * 70] * 2), roots, sizes=1)
     for depth in range(3):
         offers = -rng.random((2, 70, 9), "f"), rng.integers(99, size=(2, 70, 9))
         tree = rk.grow_tree(tree, *map(rk.to_device, offers), depth)[0]
