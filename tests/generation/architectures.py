@@ -139,12 +139,13 @@ def lists():
     version, outcomes = recorded()
     names = defaultdict(set)
     for model_type, found in outcomes.items():
-        names[found].add(model_type)
+        names[found].add(re.sub(r"(For[A-Z]|(Model)?(With)?LMHead).*", "", ARCHITECTURES[model_type]))
+    without = names.pop("not tried").difference(*names.values())
     runs = [f"| `{path}` | {', '.join(sorted(names.pop(path)))} |" for path in ("fused", "mla", "general")]
-    untried = ", ".join(sorted(names.pop("not tried")))
+    untried = ", ".join(sorted(without))
     refused = [f"| {reason} | {', '.join(sorted(kinds))} |" for reason, kinds in sorted(names.items())]
-    head = f"| Path, with transformers {version} | `model_type` |"
-    tables = [head, "|---|---|", *runs, "", "| Refused, because | `model_type` |", "|---|---|", *refused]
+    head = f"| Path, with transformers {version} | Architecture |"
+    tables = [head, "|---|---|", *runs, "", "| Refused, because | Architecture |", "|---|---|", *refused]
     return "\n".join(
         [*tables, "", f"Not tried, for want of a tiny model that transformers itself can run: {untried}.", ""]
     )

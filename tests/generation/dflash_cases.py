@@ -26,6 +26,8 @@ KINDS = {
 
 
 def target(name="llama", **changes):
+    if name == "qwen3_5_text":
+        changes |= {"layer_types": ["linear_attention"] * 3 + ["full_attention", "linear_attention"]}
     return tiny(name, **{"num_hidden_layers": 5, "initializer_range": 0.08} | changes).requires_grad_(False)
 
 

@@ -86,8 +86,8 @@ def watched_decode(model, config, theirs, lengths, new_tokens, planted=True, **s
 
 
 @pytest.mark.parametrize(
-    ("kind", "name"), [*((kind, "llama") for kind in cases.KINDS), ("dflash", "gemma")]
-)  # gemma takes the general path, and scales its embeddings
+    ("kind", "name"), [*((kind, "llama") for kind in cases.KINDS), ("dflash", "gemma"), ("dflash", "qwen3_5_text")]
+)  # gemma takes the general path, and scales its embeddings. Qwen3.5 has recurrent layers
 def test_logits_equal_the_packages_at_every_step(kind, name):
     model, config = cases.target(name), config_of(kind)
     theirs = random_drafter(config)
