@@ -15,7 +15,9 @@ from rtkernels.errors import (
     WaitTimeoutError,
 )
 from rtkernels.ops.attention.block_attention import block_attention
+from rtkernels.ops.attention.merge_attention import merge_attention
 from rtkernels.ops.attention.plan_attention import AttentionPlan, plan_attention
+from rtkernels.ops.attention.pool_entries import pool_entries
 from rtkernels.ops.attention.select_tokens import select_tokens
 from rtkernels.ops.attention.tree_attention import tree_attention
 from rtkernels.ops.attention.tree_mla_attention import tree_mla_attention
@@ -25,6 +27,7 @@ from rtkernels.ops.kv.compact_kv import compact_kv
 from rtkernels.ops.kv.store_index_k import store_index_k
 from rtkernels.ops.kv.store_kv import store_kv
 from rtkernels.ops.kv.store_mla_kv import store_mla_kv
+from rtkernels.ops.kv.store_shared_kv import store_shared_kv
 from rtkernels.ops.kv.tree_slots import tree_slots
 from rtkernels.ops.kv.trim_tree import trim_tree
 from rtkernels.ops.layers.add_rms_norm import add_rms_norm
@@ -109,9 +112,11 @@ __all__ = [
     "gated_activation",
     "grow_tree",
     "linear",
+    "merge_attention",
     "outside_capture",
     "penalize_logits",
     "plan_attention",
+    "pool_entries",
     "quantized_linear",
     "release_memory",
     "rope",
@@ -123,6 +128,7 @@ __all__ = [
     "store_index_k",
     "store_kv",
     "store_mla_kv",
+    "store_shared_kv",
     "to_device",
     "token_log_probs",
     "topk_log_probs",

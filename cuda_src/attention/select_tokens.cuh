@@ -2,7 +2,8 @@
 //
 //   in      q [B, nodes, heads, 128] of bf16 and weights [B, nodes, heads], with up to 64 heads; keys as store_index_k
 //           leaves them; the block table; prefix_lens [B]; a tree's mask and sizes, or no mask for a causal block
-//   out     slots [B, nodes, k], in the order of the text and then -1; counts [B, nodes]
+//           A "token" may be an entry for 2^rate_bits of them, stored as pool_entries says. With no q, all scores are 0
+//   out     slots [B, nodes, k], in the order of the text and then -1; lasts [B, nodes], their count less one
 //   launch  index_scores: (any, groups of 2^node_bits nodes, B) blocks of eight warps. take_best: (nodes, B) blocks
 //   order   a score is summed in one order, wherever its token and its node lie
 //   ties    go to the earlier token
@@ -33,11 +34,11 @@ struct Selection {
   Indices prefix_lens, sizes;
   Array<const u32> mask;
   Array<u32> keys;  // [B, nodes, the table's tokens in whole tiles]
-  Array<int> slots, counts;
-  int nodes, heads, pages, k, page_stride, node_bits;
+  Array<int> slots, lasts;
+  int nodes, heads, pages, k, page_stride, node_bits, rate_bits;
 
   __device__ int room() const { return table.max_pages << table.page_bits; }
-  __device__ int prefix(int request) const { return clamp(prefix_lens(request), -1, room()); }
+  __device__ int prefix(int request) const { return clamp(prefix_lens(request) >> rate_bits, -1, room()); }
   __device__ int size(int request) const { return prefix(request) < 0 ? 0 : clamp(sizes(request), 0, nodes); }
 
   __device__ kv::Place place_of(int request, int token) const {
@@ -184,22 +185,37 @@ __global__ void __launch_bounds__(kThreads) take_best(const __grid_constant__ Se
   pdl_wait();
 
   const int request = blockIdx.y, node = blockIdx.x, prefix = args.prefix(request);
-  const int end = min(prefix + node + 1, args.room());
-  int count = 0;
-  if (node < args.size(request)) {
-    const int depth = args.mask.data ? depth_on(args.mask.at(request, node), node) : node;
-    count = min(min(prefix + depth + 1, end), args.k);
-  }
+  const int end = min(prefix + node + 1, args.room()), rate = 1 << args.rate_bits;
+  const int open = args.prefix_lens(request) & rate - 1;  // tokens of the prefix's unfinished group
+  const auto depth_of = [&](int one) { return args.mask.data ? depth_on(args.mask.at(request, one), one) : one; };
+  const int seen = node < args.size(request) ? min(prefix + (open + depth_of(node) + 1 >> args.rate_bits), end) : 0;
+  const int count = min(seen, args.k);
   int* slots = args.slots.at(request, node);
   block_for<kThreads>(count, args.k, [&](int i) { slots[i] = -1; });
-  if (threadIdx.x == 0) args.counts.at(request)[node] = count;
+  if (threadIdx.x == 0) args.lasts.at(request)[node] = count - 1;
   if (count == 0) return;
-
-  const auto* keys = reinterpret_cast<const logits::Pack<float>*>(args.keys.at(request, node));
-  select.run(keys, ceil_div(end, logits::kPack), count, [&](int i, int token) {
+  const auto take = [&](int i, int token) {
     const kv::Place place = args.place_of(request, token);
     slots[i] = place.within(args.pages) ? place.page * args.page_stride + place.offset : -1;
-  });
+  };
+
+  // Often there is nothing to choose.
+  if (count == seen || !args.q.data) {
+    return block_for<kThreads>(0, count, [&](int i) {
+      const int depth = (i - prefix + 1) * rate - 1 - open;
+      take(i, i < prefix || !args.mask.data ? i : prefix + ancestor_on(args.mask.at(request, node), depth));
+    });
+  }
+
+  // Only a node that ends a group has an entry. A chain's lie together.
+  u32* keys = args.keys.at(request, node);
+  if (args.rate_bits) {
+    block_for<kThreads>(prefix, end, [&](int token) {
+      if (args.mask.data ? (open + depth_of(token - prefix) + 1) % rate != 0 : token >= seen) keys[token] = 0;
+    });
+    __syncthreads();
+  }
+  select.run(reinterpret_cast<const logits::Pack<float>*>(keys), ceil_div(end, logits::kPack), count, take);
 }
 
 }  // namespace rtkernels::attention

@@ -84,7 +84,7 @@ class Dequantizer {
   int first_k;
 
   struct {
-    u32 scale, zero_points;
+    u32 scale, low_bits, zero_points;  // a float32 comes in halves: a choice of loads would wait for the one not taken
   } coming[2][kGroups];
 
   struct {
@@ -121,8 +121,9 @@ class Dequantizer {
 #pragma unroll
     for (int i = 0; i < 2 * kGroups; ++i) {
       const u32 half = i % 2, group = min((k + first_k + i / 2 * 32) >> format.group_bits, format.last_group);
-      const bool is_float = F::kBits == 8 && format.is_float;
-      coming[half][i / 2] = {is_float ? reinterpret_cast<const u32*>(scales[half])[group] : scales[half][group],
+      const u32 is_float = F::kBits == 8 ? format.is_float : 0;
+      const u16* scale = scales[half] + (group << is_float);
+      coming[half][i / 2] = {scale[is_float], F::kBits == 8 ? *scale : 0u,
                              F::kZeroPoints ? zero_points[half][group] : 0};
     }
   }
@@ -131,11 +132,11 @@ class Dequantizer {
   __device__ void begin(const Quantization& format, int k) {
 #pragma unroll
     for (int i = 0; i < 2 * kGroups; ++i) {
-      const auto [scale, zeros] = coming[i % 2][i / 2];
+      const auto [scale, low_bits, zeros] = coming[i % 2][i / 2];
       const u32 pair = __byte_perm(scale, 0, 0x1010);
       auto& to = held[i % 2][i / 2];
       if constexpr (F::kBits == 8) {
-        const float whole = format.is_float ? __uint_as_float(scale) : T::low(scale);
+        const float whole = format.is_float ? __uint_as_float(scale << 16 | low_bits) : T::low(scale);
         const float factor = whole * (0x1p120f / (1ull << kShrink));
         to.common = __float_as_uint(whole * fp8::kWidenedUnit);
         to.parts[0] = T::pack(factor, factor);

@@ -146,7 +146,7 @@ def _texts(
         raise ValueError(f"input_ids is {input_ids.dtype}; it should hold integers, the model's tokens")
     given = input_ids.cpu().numpy()[:, max(input_ids.shape[1] - mask.shape[1], 0) :]
     lacking, vocab_size = mask.shape[1] - given.shape[1], len(target.model.get_input_embeddings().weight)
-    window = min((layer.window for layer in target.layers if layer.window), default=None)
+    window = min((layer.window for layer in target.anatomy.layers if layer.window), default=None)
     texts = []
     for row, (tokens, kept) in enumerate(zip(given, mask, strict=True)):
         known, length = tokens[kept[lacking:]], int(kept.sum())

@@ -85,6 +85,16 @@ def store_mla_kv(
 
 
 @np.errstate(all="ignore")
+def store_shared_kv(
+    x: Array, weight: Array, cos_sin: Array, positions: Array, slots: Array, cache: Array, eps: float, interleaved: bool
+) -> None:
+    stored = slots >= 0
+    rows = _rms_norm(x[stored].astype(np.float32), weight, eps)
+    rows[:, -ROPE_WIDTH:] = _rotate(rows[:, -ROPE_WIDTH:], cos_sin[positions[stored]], interleaved)
+    cache[_tokens(cache, "rows", slots[stored])] = rows.astype(cache.dtype)
+
+
+@np.errstate(all="ignore")
 def store_index_k(
     x: Array,
     weight: Array,

@@ -14,7 +14,7 @@ import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as ARCHITECTURES
 
 from rtkernels.generation import Generator, UnsupportedModelError
-from tests.generation.models import VOCAB, kept_table, prompts
+from tests.generation.models import DEEPSEEK_V4, VOCAB, kept_table, prompts
 from tests.support import ROOT
 
 PAGE, _RECORD = ROOT / "docs" / "guide" / "models.md", Path(__file__).with_suffix(".json")
@@ -55,6 +55,7 @@ _CHANGES = {
     "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0}, "ffn_config": {"ffn_hidden_size": 32}},
     "deepseek_v2": {"num_experts_per_tok": 2},
     "deepseek_v32": _INDEXER,
+    "deepseek_v4": DEEPSEEK_V4,
     "glm_moe_dsa": _INDEXER,
     "dots1": {"n_routed_experts": 4, "n_shared_experts": 1, "num_experts_per_tok": 2},
     "falcon_h1": _MAMBA | {"mamba_d_ssm": 128},

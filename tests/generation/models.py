@@ -89,7 +89,27 @@ MLA = {
         | {"rope_type": "yarn", "llama_4_scaling_beta": 0.3, "original_max_position_embeddings": 16},
     },
 }
+DEEPSEEK_V4 = {
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 32,
+    "num_hidden_layers": 3,
+    "layer_types": ["sliding_attention", "compressed_sparse_attention", "heavily_compressed_attention"],
+    "mlp_layer_types": ["hash_moe", "moe", "moe"],
+    "compress_rates": {"compressed_sparse_attention": 4, "heavily_compressed_attention": 16},
+    "head_dim": 512,
+    "num_key_value_heads": 1,
+    "n_routed_experts": 4,
+    "q_lora_rank": 32,
+    "o_groups": 2,
+    "o_lora_rank": 32,
+    "sliding_window": 9,
+    "index_head_dim": 128,
+    "index_n_heads": 32,
+    "index_topk": 3,
+    "initializer_range": 0.08,
+}
 GENERAL = {
+    "deepseek_v4": DEEPSEEK_V4 | {"intermediate_size": ...},
     "llama, narrow heads": {
         "head_dim": 16,
         "rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0},
@@ -148,6 +168,8 @@ def tiny(name="llama", dtype=torch.float32, device="cpu", **changes):
     for layer in model.modules():
         if hasattr(layer, "layer_scalar"):
             layer.layer_scalar.uniform_(0.5, 1.5)
+        if hasattr(layer, "position_bias") and hasattr(layer, "compress_rate"):
+            layer.position_bias.data.normal_()
         if hasattr(layer, "e_score_correction_bias"):
             layer.e_score_correction_bias.normal_(std=0.1)
     if "index_topk" in sizes:  # with a padding token of zeros all scores tie, and transformers has no rule for that

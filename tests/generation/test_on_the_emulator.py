@@ -48,14 +48,14 @@ def kernels(cuda, monkeypatch):
     monkeypatch.setattr(projections, "_streams", lambda weight: True)
 
 
-def check(model, oracle):
+def check(model, oracle, paths=("fused", "mla")):
     for weight in model.parameters():
         weight.data = weight.data.clone()  # aligned, as on a GPU
     inputs, settings = prompts(7), {"max_new_tokens": 5}
     (wanted,) = bits(Generator(model, budget=0), inputs, **settings)
     generator = Generator(model, drafter=kept_table(), budget=5)
     assert bits(generator, inputs, **settings) == [wanted] == bits(generator, inputs, **settings)
-    assert generator.path != "general" and generator.stats.tokens_per_step > 1
+    assert generator.path in paths and generator.stats.tokens_per_step > 1
     tokens, log_probs = map(torch.tensor, wanted)
     logits = oracle.float()(torch.cat([inputs["input_ids"][0], tokens])[None]).logits[0, 6:-1]
     assert (logits.log_softmax(-1).gather(1, tokens[:, None])[:, 0] - log_probs).abs().median() < 0.05
@@ -68,6 +68,11 @@ def check(model, oracle):
 def test_a_family(kernels, name):
     model = tiny(name, torch.bfloat16, num_attention_heads=2, num_key_value_heads=2, initializer_range=0.08)
     check(model, model)
+
+
+@pytest.mark.exhaustive
+def test_compressed_attention(kernels):
+    check(*[tiny("deepseek_v4", torch.bfloat16, num_attention_heads=2)] * 2, paths=["general"])
 
 
 @pytest.mark.exhaustive

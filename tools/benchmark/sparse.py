@@ -1,4 +1,4 @@
-"""Sparse attention at DeepSeek-V3.2's shape with one rank's 16 heads, beside dense MLA over the same tokens."""
+"""Sparse attention: DeepSeek-V3.2's with one rank's 16 heads, beside dense MLA over the same tokens, and V4's."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -6,7 +6,9 @@ from typing import Any
 import torch
 
 import rtkernels.torch as rkt
-from tools.benchmark.measure import Peers, Row, check, torch_us
+from examples.sparse_layer import KEY, RATE, WIDTH, WINDOW, Layer
+from tools.benchmark.attention import PEAK_FLOPS_PER_US
+from tools.benchmark.measure import Peers, Row, check, device_us, timing_stream, torch_us
 from tools.benchmark.trees import DRAFTS
 
 NODES, HEADS, INDEX_HEADS, TOP_K, PAGE_SIZE, LAYERS = 64, 16, 64, 2048, 64, 4
@@ -16,6 +18,16 @@ SHARES = {32768: 1, 131072: 0.5}
 
 def rows(peers: Peers) -> Iterator[Row]:
     yield from map(_row, SHARES)
+    yield _compressed(32768)
+
+
+def _compressed(prefix: int, heads: int = 64, top_k: int = 512) -> Row:
+    """The example's layer. Its floor is for its products, and its caches stay in L2."""
+    with timing_stream() as stream:
+        layer = Layer(stream, DRAFTS["parents"][8, :NODES], prefix, heads, INDEX_HEADS, top_k)
+    products = NODES * (INDEX_HEADS * KEY * prefix // RATE + 2 * heads * WIDTH * (WINDOW + top_k))
+    case, floor = f"{NODES} nodes, {prefix // 1024}k", 2 * products / PEAK_FLOPS_PER_US
+    return Row("DeepSeek-V4: pool, index, select and attend", case, device_us(layer.verify, 5), floor=floor)
 
 
 def _row(prefix: int) -> Row:
@@ -32,8 +44,8 @@ def _row(prefix: int) -> Row:
         return rkt.select_tokens(index_q, weights, keys[layer], table, lengths, tree, TOP_K)
 
     def sparse(layer: int) -> Any:
-        (slots,), (counts,) = select(layer)
-        paged = (latents[layer].view(-1, 1, 576), slots, counts - 1, roots)
+        (slots,), (lasts,) = select(layer)
+        paged = (latents[layer].view(-1, 1, 576), slots, lasts, roots)
         return rkt.tree_mla_attention(q[0, :, None], *paged, scale=0.07, exact=True)
 
     def dense(layer: int) -> Any:

@@ -32,6 +32,7 @@ WHY_NAN = "look for NaN in its weights, or for an overflow, which is likelier in
 
 _PROBE_TRIES = 3
 _SPARSE_KINDS = {"indexed_attention", "deepseek_sparse_attention"}
+_COMPRESSED_KINDS = {"compressed_sparse_attention", "heavily_compressed_attention"}
 _ATTENTION_KINDS = {"full_attention", "sliding_attention", "chunked_attention", *_SPARSE_KINDS}
 _UNMIXED_KINDS = {"mlp", "moe", "dummy"}
 _RECURRENT_KINDS = {"linear_attention", "conv", "hybrid", "hybrid_sliding"}
@@ -63,7 +64,7 @@ class Anatomy:
     counts_columns: bool
     """Whether it scales queries by their columns, as Llama 4 does."""
     is_sparse: bool
-    """Whether an indexer chooses what its attention sees. Only a recipe can follow that."""
+    """Whether an indexer or a compressor gives its attention what it sees. We must know its classes to follow that."""
     dtype: Any
     device: Any
     probe_tokens: Tensor
@@ -99,7 +100,8 @@ def examine(model: Any) -> Anatomy:
         if layer.window is None and (cached := theirs.layers[index]).is_sliding:
             limit = min(limit, (cached.sliding_window, "its config has a sliding window that its masks don't apply"))
     sizes = (forward.seen[-1].shape[-1], *limit, long_rope_length(config), any(map(scales_queries, model.modules())))
-    rest = (*sizes, forward.is_sparse, dtype, device, tokens, forward.seen[1])
+    is_sparse = forward.is_sparse or any(map(interface.has_compressor, model.modules()))
+    rest = (*sizes, is_sparse, dtype, device, tokens, forward.seen[1])
     return Anatomy(forward.layers, forward.sources, forward.recurrent, *rest)
 
 
@@ -107,7 +109,8 @@ def _check_mixers(model: Any, config: Any, probe: "_Probe") -> None:
     """Every layer that mixes tokens must have called us."""
     kinds = list(getattr(config, "layer_types", None) or ())
     recurrences = sum(isinstance(layer, RecurrenceLayer) for layer in probe.recurrent)
-    if recurrences < kinds.count("linear_attention") or (getattr(model, "_is_stateful", False) and not probe.recurrent):
+    is_stateful = getattr(model, "_is_stateful", False) and config.model_type != "deepseek_v4"  # by its compressors
+    if recurrences < kinds.count("linear_attention") or (is_stateful and not probe.recurrent):
         raise refusal(model, "it has recurrent layers that aren't Gated DeltaNet, KDA or Mamba-2")
     if not probe.layers:
         raise refusal(model, "none of its layers uses transformers' attention interface")
@@ -144,6 +147,8 @@ def _check_declared(model: Any, config: Any) -> tuple[Any, Any]:
     """Refuse what needs no run to see. Returns the model's device and type."""
     devices, dtype = {weight.device for weight in model.parameters()}, model.dtype
     kinds = set(getattr(config, "layer_types", None) or ()) - _ATTENTION_KINDS - _RECURRENT_KINDS - _UNMIXED_KINDS
+    if any(map(interface.has_compressor, model.modules())):
+        kinds -= _COMPRESSED_KINDS
     if model.config.is_encoder_decoder:
         raise refusal(model, "it has an encoder")
     if not model.can_generate() or model.get_output_embeddings() is None:

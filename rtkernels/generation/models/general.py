@@ -18,6 +18,10 @@ from rtkernels.generation.state.passes import Pass, PromptPass, TreePass
 class GeneralTarget(Target):
     path = "general"
 
+    @property
+    def run_class(self) -> type["Run"]:
+        return Run
+
     def __init__(self, model: Any, anatomy: Anatomy) -> None:
         super().__init__(model, anatomy)
         self.shadow = interface.with_our_attention(model)
@@ -30,14 +34,14 @@ class GeneralTarget(Target):
 
     def prefill(self, tokens: Tensor, at: PromptPass, last: Tensor) -> tuple[Tensor, Tensor]:
         """The head is given only the last columns, so a prompt's logits are never all made."""
-        run = Run(at, self.anatomy, last)
+        run = self.run_class(at, self.anatomy, last)
         logits = self._call(tokens, run)
         if len(run.hidden) != 1 or run.hidden[0].shape[:2] != tokens.shape:
             raise refusal(self.model, "its logits don't come from one call of its output embeddings")
         return run.hidden[0], logits
 
     def verify(self, tokens: Tensor, at: TreePass) -> Tensor:
-        return self._call(tokens, Run(at, self.anatomy))
+        return self._call(tokens, self.run_class(at, self.anatomy))
 
     def head(self, hidden: Tensor) -> Tensor:
         return self.model.get_output_embeddings()(hidden)
@@ -74,7 +78,10 @@ class Run:
         if is_own:
             state.store(self.at, *(as_rows(heads.to(self.dtype), state.layer.head_size) for heads in (k, v)))
         q = as_rows(scale_queries(module, q, self.at).to(self.dtype), state.layer.head_size)
-        return self.at.mix(state, q, None if s_aux is None else s_aux.float())[..., : v.shape[-1]].contiguous()
+        return self.mix(module, state, q, None if s_aux is None else s_aux.float())[..., : v.shape[-1]].contiguous()
+
+    def mix(self, module: Any, state: Any, q: Tensor, sinks: Tensor | None) -> Tensor:
+        return self.at.mix(state, q, sinks)
 
     def convolve(self, _: Any, x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None) -> Tensor:
         weights = (None if one is None else one.detach().to(self.dtype).contiguous() for one in (weight, bias))

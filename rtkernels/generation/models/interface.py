@@ -40,6 +40,10 @@ def keyed_layers(theirs: Any) -> list[int]:
     return [index for index, layer in enumerate(theirs.layers) if isinstance(layer, CacheLayerMixin)]
 
 
+def has_compressor(module: Any) -> bool:
+    return type(module).__name__ == "DeepseekV4Attention" and module.compressor is not None
+
+
 def with_our_attention(model: Any, masked: bool = False) -> Any:
     """A shadow of the model, for `run`."""
     shadow = shadow_of(model)
@@ -48,6 +52,8 @@ def with_our_attention(model: Any, masked: bool = False) -> Any:
     if getattr(config, "use_bidirectional_attention", None) == "vision":  # a shadow is given no image
         config.use_bidirectional_attention = None
     leave_query_scales(shadow)
+    for module in filter(has_compressor, list(shadow.modules())):
+        module.compressor_aside, module.compressor = module.compressor, None
     redirect_recurrence(shadow, listener.get)
     return shadow
 

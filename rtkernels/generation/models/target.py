@@ -6,11 +6,12 @@ from typing import Any
 import torch
 
 import rtkernels.torch as rkt
-from rtkernels.generation.models.anatomy import PROBE_TOKENS, examine, refusal, relative_errors
+from rtkernels.generation.models.anatomy import PROBE_TOKENS, Anatomy, examine, refusal, relative_errors
 from rtkernels.generation.models.base import Target
+from rtkernels.generation.models.compressors import CompressedTarget
 from rtkernels.generation.models.fused import FusedTarget
 from rtkernels.generation.models.general import GeneralTarget
-from rtkernels.generation.models.interface import CACHE, keyed_layers, new_cache
+from rtkernels.generation.models.interface import CACHE, has_compressor, keyed_layers, new_cache
 from rtkernels.generation.models.latent import LatentTarget
 from rtkernels.generation.models.recipes import NoRecipeError
 from rtkernels.generation.models.rope import own_frequencies
@@ -19,6 +20,7 @@ from rtkernels.generation.state.keys_and_values import KeysAndValues
 from rtkernels.generation.state.memory import PAGE_SIZE
 from rtkernels.generation.state.passes import RECURRENT, PromptPass, Tables, TreePass
 
+_DISAGREES = "a small tree gets other logits than its paths get from the model's own forward pass"
 _PROMPT = 4
 _PARENTS = [-1, 0, 0, 2]
 _PATHS = [[0, 1], [0, 2, 3]]
@@ -36,14 +38,26 @@ def choose_target(model: Any) -> tuple[Target, str | None]:
         reason = str(error)
     except (TypeError, ValueError) as error:  # a module that is called as it is may return anything
         reason = f"the fused layers can't take what its modules give ({error})"
+    if any(map(has_compressor, model.modules())):
+        return _compressed(model, anatomy), reason
     if anatomy.is_sparse:
         raise refusal(model, f"its attention is sparse, and {reason}")
     with contextlib.suppress(NoRecipeError):
         if _agrees(latent := LatentTarget(model, anatomy)):
             return latent, reason
     if not _agrees(general := GeneralTarget(model, anatomy)):
-        raise refusal(model, "a small tree gets other logits than its paths get from the model's own forward pass")
+        raise refusal(model, _DISAGREES)
     return general, reason
+
+
+def _compressed(model: Any, anatomy: Anatomy) -> Target:
+    try:
+        target = CompressedTarget(model, anatomy)
+    except NoRecipeError as error:
+        raise refusal(model, f"its attention is compressed, and {error}") from None
+    if not _agrees(target):
+        raise refusal(model, _DISAGREES)
+    return target
 
 
 def caches_alike(target: Target) -> bool:

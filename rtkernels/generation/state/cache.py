@@ -10,7 +10,7 @@ from torch import Tensor
 from rtkernels import Accepted
 from rtkernels.generation.state.memory import Pages, Row, pages_for
 from rtkernels.generation.state.passes import RECURRENT, PagedState, Tables, TreePass
-from rtkernels.generation.state.pool import Held, PagePool, RecurrentPool
+from rtkernels.generation.state.pool import EntryPool, Held, PagePool, RecurrentPool
 from rtkernels.generation.state.recurrent import Matrix, RecurrentLayer, Tail
 
 Kept = dict[int | None, Held]
@@ -47,7 +47,8 @@ class Cache:
         self.device, self.pools, states = device, dict[int | None, PagePool](), dict[int, PagedState]()
         for window in dict.fromkeys([None, *(layer.window for layer in layers)]):
             members = {index: layer for index, layer in enumerate(layers) if layer.window == window}
-            pool = PagePool(window, [row for layer in members.values() for row in layer.rows(dtype)], device)
+            kind = EntryPool if window and window < 0 else PagePool
+            pool = kind(window, [row for layer in members.values() for row in layer.rows(dtype)], device)
             if pool.memory:
                 states |= zip(members, states_in(pool.memory, list(members.values()), window), strict=True)
             self.pools[window] = pool
@@ -109,6 +110,8 @@ class Cache:
     def commit(self, verified: TreePass, accepted: Accepted) -> None:
         for pool in self.pools.values():
             pool.commit(verified, accepted)
+        for finish in verified.after_compaction:
+            finish(verified, accepted)
 
     def trim(self) -> None:
         for pool in self.pools.values():

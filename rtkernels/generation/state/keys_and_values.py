@@ -54,14 +54,14 @@ class KeysAndValues:
         """Returns the rotated queries. `options` are `rope_store_kv`'s."""
         return rkt.rope_store_kv(q, k, v, cos_sin, at.positions, at.slots[self.pool], self.keys, self.values, **options)
 
-    def extend(self, at: PromptPass, q: Tensor, sinks: Tensor | None = None) -> Tensor:
+    def extend(self, at: PromptPass, q: Tensor, sinks: Tensor | None = None, lse: bool = False) -> Tensor:
         paged, causal = (self.keys, self.values, at.tables[self.pool], at.lengths), self.layer.causal
-        exact, split = causal and at.is_short, not at.opens
-        return rkt.block_attention(q, *paged, causal=causal, exact=exact, split=split, sinks=sinks, **self._options)
+        options = {"causal": causal, "exact": causal and at.is_short, "split": not at.opens, **self._options}
+        return rkt.block_attention(q, *paged, sinks=sinks, return_lse=lse, **options)
 
-    def verify(self, at: TreePass, q: Tensor, sinks: Tensor | None = None) -> Tensor:
+    def verify(self, at: TreePass, q: Tensor, sinks: Tensor | None = None, lse: bool = False) -> Tensor:
         paged = (self.keys, self.values, at.tables[self.pool], at.lengths)
-        return rkt.tree_attention(q, *paged, at.tree, exact=True, sinks=sinks, **self._options)
+        return rkt.tree_attention(q, *paged, at.tree, exact=True, sinks=sinks, return_lse=lse, **self._options)
 
     def write(self, slots: Tensor, first: Tensor, second: Tensor) -> None:
         k, v = (as_rows(heads, self.layer.head_size) for heads in (first, second))

@@ -75,10 +75,10 @@ class Latents:
         """A query's chosen tokens are a text of its own, on pages of one token."""
         width, tokens = self.layer.head_size, (len(self.latents) - 1) * self.page_stride + PAGE_SIZE
         pages, parts = self.latents.as_strided((tokens, 1, width), (width, width, 1)), []
-        for plain, rope, slots, counts in zip(
+        for plain, rope, slots, lasts in zip(
             *(one.split(SHORT_CHUNK, 1) for one in (q_plain, q_rope, *chosen)), strict=True
         ):
-            parts.append(self._each_alone(plain, rope, w_k, w_v, pages, slots.flatten(0, 1), counts.flatten() - 1))
+            parts.append(self._each_alone(plain, rope, w_k, w_v, pages, slots.flatten(0, 1), lasts.flatten()))
         return torch.cat(parts, 1) if parts[1:] else parts[0]
 
     def write(self, slots: Tensor, first: Tensor, second: Tensor) -> None:

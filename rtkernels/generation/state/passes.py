@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 import rtkernels.torch as rkt
-from rtkernels import Tree
+from rtkernels import Accepted, Tree
 from rtkernels.generation.state.memory import PAGE_SIZE
 
 Tables = Mapping[int | None, Tensor]
-"""Each pool's block table [B, pages], by the pool's window."""
+"""Each pool's block table [B, pages], by the pool's window. -R stands for that of entries that pool R tokens."""
 
 RECURRENT = 0
 """Stands for the window of the pool of recurrent states, whose table has one page for each request."""
@@ -47,7 +47,7 @@ class Chosen(NamedTuple):
     """What an indexer gives each token: `select_tokens`'s results."""
 
     slots: Tensor
-    counts: Tensor
+    lasts: Tensor
 
 
 class Pass:
@@ -66,7 +66,7 @@ class Pass:
     def __init__(self, states: Sequence[Any], tables: Tables, lengths: Tensor, wanted: Sequence[int]) -> None:
         """`lengths` [B] counts the tokens before these, and is negative for a row with no request."""
         self.states, self.tables, self.lengths, self._wanted = states, tables, lengths, wanted
-        self._paged = {window: table for window, table in tables.items() if window != RECURRENT}
+        self._paged = {window: table for window, table in tables.items() if window is None or window > 0}
         self.slots = {window: table[:, 0] for window, table in tables.items() if window == RECURRENT}
         self.layer_outputs: dict[int, Any] = dict.fromkeys(wanted)
         """The model fills these in."""
@@ -126,6 +126,8 @@ class TreePass(Pass):
         self.tree = tree
         self.commits: list[Callable[..., None]] = []
         """Recurrent states leave here what takes them along a path."""
+        self.after_compaction: list[Callable[[Pass, Accepted], None]] = []
+        """And compressors what pools the accepted tokens."""
         for window, table in self._paged.items():
             self.positions, self.slots[window] = rkt.tree_slots(tree, table, lengths, PAGE_SIZE)
 

@@ -11,6 +11,7 @@ import rtkernels.torch as rkt
 from rtkernels import Accepted
 from rtkernels.generation.state.memory import PAGE_SIZE, Pages, Row, pages_for, upload
 from rtkernels.generation.state.passes import RECURRENT, TreePass
+from rtkernels.ops.results import MAX_BUDGET
 
 
 class Held(NamedTuple):
@@ -82,7 +83,9 @@ class PagePool:
 
     def adopt(self, row: int, kept: Held, length: int) -> None:
         """An empty row gets the first `length` tokens. It shares their whole pages, and has a copy of the last."""
-        columns = self._columns(length, length)
+        self._adopt(row, kept, self._columns(length, length), length)
+
+    def _adopt(self, row: int, kept: Held, columns: range, length: int) -> None:
         pages = kept.pages[columns.start - kept.first_column : columns.stop - kept.first_column]
         self._join(pages[: len(pages) - bool(length % PAGE_SIZE)])
         if length % PAGE_SIZE:
@@ -131,6 +134,21 @@ class PagePool:
             self._holders[page] -= 1
             if not self._holders[page]:
                 self._free.append(page)
+
+
+class EntryPool(PagePool):
+    """Its pages hold an entry for each group of -`window` tokens. Past those, each of a tree's nodes may have one."""
+
+    window: int
+
+    def adopt(self, row: int, kept: Held, length: int) -> None:
+        self._adopt(row, kept, self._columns(length, length), length // -self.window)
+
+    def commit(self, verified: TreePass, accepted: Accepted) -> None:
+        """The compressors pool the accepted tokens anew."""
+
+    def _columns(self, start: int, end: int) -> range:
+        return range(pages_for(min(end // -self.window + min(end - start, MAX_BUDGET + 1), end)))
 
 
 class RecurrentPool(PagePool):

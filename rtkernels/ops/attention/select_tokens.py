@@ -13,6 +13,7 @@ from rtkernels.dispatch.operation import (
     Array,
     ArraySpec,
     Call,
+    Operand,
     Operation,
     Shape,
     Step,
@@ -22,6 +23,7 @@ from rtkernels.dispatch.operation import (
 )
 from rtkernels.dispatch.run import run
 from rtkernels.dispatch.structs import ARRAY, INDICES, Struct
+from rtkernels.ops.attention.pool_entries import check_rate
 from rtkernels.ops.backends import check_backend, takes_hopper
 from rtkernels.ops.kv.layouts import (
     BLOCK_TABLE,
@@ -58,93 +60,107 @@ _SELECTION = Struct(
     **dict.fromkeys(("q", "weights", "cache"), ARRAY),
     table=BLOCK_TABLE,
     **dict.fromkeys(("prefix_lens", "sizes"), INDICES),
-    **dict.fromkeys(("mask", "keys", "slots", "counts"), ARRAY),
-    **dict.fromkeys(("nodes", "heads", "pages", "k", "page_stride", "node_bits"), "int32"),
+    **dict.fromkeys(("mask", "keys", "slots", "lasts"), ARRAY),
+    **dict.fromkeys(("nodes", "heads", "pages", "k", "page_stride", "node_bits", "rate_bits"), "int32"),
 )
 
 
 class Options(NamedTuple):
+    nodes: int
     k: int
     page_stride: int | None
+    rate: int
     backend: str
 
 
 class SelectTokens(Operation):
     name = "select_tokens"
     inputs = {
-        "q": ArraySpec(("bfloat16", "float32"), alignment=16),
-        "weights": FLOAT32,
-        "cache": ArraySpec((*_SCORES, "float32"), batched=False, alignment=4),
+        "q": optional(ArraySpec(("bfloat16", "float32"), alignment=16)),
+        "weights": optional(FLOAT32),
+        "cache": ArraySpec((*_SCORES, "float16", "float32"), batched=False, alignment=4),
         "block_table": INDEX,
         "prefix_lens": COUNT,
         "tree.mask": optional(TREE_FIELDS["mask"]),
         "tree.sizes": COUNT,
     }
-    outputs = dict.fromkeys(("slots", "counts"), ArraySpec(("int32",)))
+    outputs = dict.fromkeys(("slots", "lasts"), ArraySpec(("int32",)))
     options = Options
     variants = (*_SCORES.values(), *HOPPER_SCORES.values(), _TAKE)
 
     def output_shapes(self, call: Call, options: Options) -> Sequence[Shape]:
-        q, cache = call.q, call.cache
-        nodes, heads, width = call.split_batch(q, f"N, H, {KEY_WIDTH}")
-        if width != KEY_WIDTH or not 1 <= heads <= MAX_HEADS or not 1 <= nodes <= MAX_BUDGET + 1:
-            raise ValueError(
-                f"q has shape {list(q.shape)}; it should be [B, N, H, {KEY_WIDTH}], with 1 to {MAX_BUDGET + 1} nodes "
-                f"and 1 to {MAX_HEADS} heads"
-            )
-        call.weights.expect(q.shape[:-1], "one for each head of q")
-        if cache.layout.dtype != np.uint8 and cache.shape[2:] != (KEY_WIDTH,):
-            raise ValueError(f"cache has shape {list(cache.shape)}; it should be [pages, page_size, {KEY_WIDTH}]")
+        cache, nodes = call.cache, options.nodes
+        if call.q is None:
+            call.split_batch(call.block_table, "max_pages")
+        else:
+            _check_indexer(call)
         page_size = 1 << _page_bits(call)
         if check_table_shape(call, call.block_table) * page_size > MAX_TOKENS:
             raise ValueError(f"block_table has room for more than {MAX_TOKENS:,} tokens")
         if not page_size <= (stride := options.page_stride or page_size) <= 2**31 // max(cache.shape[0], 1):
             raise ValueError(f"page_stride is {stride}; it should be at least the page size, and keep slots in int32")
         if call.mask is not None:
-            call.mask.expect((*q.shape[:-2], -(-nodes // 32)), "a row for each node of q")
+            call.mask.expect((*call.batch_shape, nodes, -(-nodes // 32)), "a row for each node")
         call.expect_per_request(call.prefix_lens, call.sizes)
-        return [(*q.shape[:-2], options.k), q.shape[:-2]]
+        return [(*call.batch_shape, nodes, options.k), (*call.batch_shape, nodes)]
 
     def steps(self, call: Call, options: Options, device: Device) -> Sequence[Step]:
-        (*_, nodes, heads, _), page_bits, stored = call.q.shape, _page_bits(call), gpu_dtype(call.cache)
-        gpu_dtype(call.q)
-        rows = fp8_values(call.cache) if stored == "uint8" else aligned(call.cache, 16)
-        rows.expect_dense_rows()
-        strides = [stride * rows.layout.dtype.itemsize for stride in rows.layout.strides[:2]]
+        nodes, page_bits = options.nodes, _page_bits(call)
         tiles = max(-(-(call.block_table.shape[-1] << page_bits) // _TILE), 1)
         node_bits = (min(nodes, _WARPS) - 1).bit_length()
-        groups = -(-nodes >> node_bits)
         selection = _SELECTION(
             **{name: getattr(call, name) for name in ("q", "weights", "prefix_lens", "sizes", "mask")},
             **call.outputs,
-            cache=aligned(view(rows, rows.shape, (*strides, 1), "uint8"), rows.spec.alignment),
+            cache=call.q and _key_bytes(call),
             table=block_table_argument(call, page_bits),
-            keys=call.scratch((call.batch, nodes, tiles * _TILE), "uint32"),
+            keys=call.q and call.scratch((call.batch, nodes, tiles * _TILE), "uint32"),
             nodes=nodes,
-            heads=heads,
-            pages=rows.shape[0],
+            heads=call.q.shape[-2] if call.q else 0,
+            pages=call.cache.shape[0],
             k=options.k,
             page_stride=options.page_stride or 1 << page_bits,
             node_bits=node_bits,
+            rate_bits=options.rate.bit_length() - 1,
         )
+        take = Step(_TAKE, (nodes, call.batch), [selection])
+        if call.q is None:
+            return [take]
+        gpu_dtype(call.q)
+        groups, variants = -(-nodes >> node_bits), HOPPER_SCORES if takes_hopper(options.backend, device) else _SCORES
         splits = min(tiles, max(device.sm_count // max(groups * call.batch, 1), 1))
-        return [
-            Step(
-                (HOPPER_SCORES if takes_hopper(options.backend, device) else _SCORES)[stored],
-                (splits, groups, call.batch),
-                [selection],
-            ),
-            Step(_TAKE, (nodes, call.batch), [selection]),
-        ]
+        return [Step(variants[gpu_dtype(call.cache)], (splits, groups, call.batch), [selection]), take]
 
     def check_values(self, arrays: Sequence[Array], options: Options) -> None:
-        _, _, cache, block_table, prefix_lens, _, sizes = arrays
+        _, _, cache, block_table, prefix_lens, mask, sizes = arrays
+        ends = (prefix_lens + sizes) // options.rate if mask is None else prefix_lens // options.rate + sizes
         page_size = page_size_of(cache.shape, "index_fp8" if cache.dtype == np.uint8 else "rows")
-        check_pages(block_table, np.where(prefix_lens < 0, 0, prefix_lens + sizes), len(cache), page_size)
+        check_pages(block_table, np.where(prefix_lens < 0, 0, ends), len(cache), page_size)
 
     def reference(self, arrays: Sequence[Array], options: Options) -> Sequence[Array]:
         q, weights, cache, block_table, prefix_lens, mask, sizes = arrays
-        return reference.select_tokens(q, weights, cache, block_table, prefix_lens, mask, sizes, *options[:2])
+        return reference.select_tokens(q, weights, cache, block_table, prefix_lens, mask, sizes, *options[:4])
+
+
+def _check_indexer(call: Call) -> None:
+    q, cache = call.q, call.cache
+    nodes, heads, width = call.split_batch(q, f"N, H, {KEY_WIDTH}")
+    if width != KEY_WIDTH or not 1 <= heads <= MAX_HEADS or not 1 <= nodes <= MAX_BUDGET + 1:
+        raise ValueError(
+            f"q has shape {list(q.shape)}; it should be [B, N, H, {KEY_WIDTH}], with 1 to {MAX_BUDGET + 1} nodes "
+            f"and 1 to {MAX_HEADS} heads"
+        )
+    call.weights.expect(q.shape[:-1], "one for each head of q")
+    if cache.layout.dtype == np.float16:
+        raise TypeError("cache is float16; index keys should be bfloat16, or uint8 for fp8")
+    if cache.layout.dtype != np.uint8 and cache.shape[2:] != (KEY_WIDTH,):
+        raise ValueError(f"cache has shape {list(cache.shape)}; it should be [pages, page_size, {KEY_WIDTH}]")
+
+
+def _key_bytes(call: Call) -> Operand:
+    rows = fp8_values(call.cache) if gpu_dtype(call.cache) == "uint8" else aligned(call.cache, 16)
+    rows.expect_dense_rows()
+    strides = [stride * rows.layout.dtype.itemsize for stride in rows.layout.strides[:2]]
+    return aligned(view(rows, rows.shape, (*strides, 1), "uint8"), rows.spec.alignment)
 
 
 def _page_bits(call: Call) -> int:
@@ -160,9 +176,10 @@ def select_tokens(
     cache: Any,
     block_table: Any,
     prefix_lens: Any,
-    tree: Tree | None,
+    tree: Tree | int | None,
     k: int,
     *,
+    rate: int = 1,
     page_stride: int | None = None,
     backend: str = "auto",
     out: Any = None,
@@ -176,16 +193,27 @@ def select_tokens(
     bfloat16 [B, N, H, 128], or on the CPU float32, with up to 64 heads, and `weights` float32 [B, N, H]. `cache` is as
     `store_index_k` writes it, nodes included, and `q` has had the keys' RoPE and transform.
 
-    Returns the tokens' slots, int32 [B, N, k], in the order of the text and then -1, and how many there are, [B, N].
+    Returns the tokens' slots, int32 [B, N, k], in the order of the text and then -1, and the index of each node's last,
+    [B, N]. As a block table of one-token pages and its `prefix_lens`, they make each node a request with only a root.
     A slot is `page * page_stride + offset`, where `page_stride` is the page size unless given. An unused node, or one
     with a negative prefix length, has none. A node's result depends only on its own text. The scratch is 4 bytes for
     each node and each token that the table has room for. `backend` is as for `tree_attention`.
+
+    With a `rate`, the cache and its table hold an entry for each group of so many tokens, as `pool_entries` places
+    them, and a node chooses among its text's whole groups. `prefix_lens` still counts tokens. With None for `q` and
+    `weights`, a node takes its first `k`, the cache's rows may have any width, and a chain is given by its length.
     """
-    if tree is not None:
-        require_tree(tree)
+    if (q is None) != (weights is None) or (q is None and tree is None):
+        raise ValueError("q and weights should both be arrays, or both be None beside a tree or a chain's length")
+    mask = None if tree is None or isinstance(tree, int) else require_tree(tree).mask
+    if q is not None:
+        nodes = (shape_of("q", q) or (0,) * 3)[-3:][0]
+    else:
+        nodes = integer("tree", tree, 1, MAX_BUDGET + 1) if mask is None else shape_of("tree.mask", mask)[-2:][0]
+    sizes = tree.sizes if isinstance(tree, Tree) else nodes if tree is None else tree
     stride = None if page_stride is None else integer("page_stride", page_stride, 1, 2**31 - 1)
-    shape = (None, (shape_of("q", q) or (0,) * 3)[-3:][0]) if tree is None else (tree.mask, tree.sizes)
-    inputs = (q, weights, cache, block_table, prefix_lens, *shape)
-    options = Options(integer("k", k, 1, MAX_K), stride, check_backend(backend))
-    slots, counts = run(OPERATION, inputs, options, out, stream, device, workspace)
-    return slots, counts
+    check_rate("rate", rate := integer("rate", rate, 1, MAX_TOKENS))
+    inputs = (q, weights, cache, block_table, prefix_lens, mask, sizes)
+    options = Options(nodes, integer("k", k, 1, MAX_K), stride, rate, check_backend(backend))
+    slots, lasts = run(OPERATION, inputs, options, out, stream, device, workspace)
+    return slots, lasts

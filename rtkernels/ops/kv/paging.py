@@ -23,8 +23,8 @@ def check_table_shape(call: Call, block_table: Operand) -> int:
     return block_table.shape[-1]
 
 
-def check_pages(block_table: Array, tokens: Array, pages: int, page_size: int) -> None:
-    """On the host: each request's first `tokens` tokens should lie in its table, on pages of the cache."""
+def check_pages(block_table: Array, tokens: Array, pages: int, page_size: int, starts: Array | None = None) -> None:
+    """On the host: each request's tokens from `starts` up to `tokens` should lie in its table, on the cache's pages."""
     tokens = np.broadcast_to(tokens.reshape(tokens.shape if block_table.ndim > 1 else ()), block_table.shape[:-1])
     room = block_table.shape[-1] * page_size
     if (tokens > room).any():
@@ -33,5 +33,7 @@ def check_pages(block_table: Array, tokens: Array, pages: int, page_size: int) -
             f"room for {room}; give it more pages"
         )
     used = np.arange(block_table.shape[-1]) * page_size < tokens[..., None]
+    if starts is not None:
+        used &= np.arange(block_table.shape[-1]) >= starts.reshape(*starts.shape[: tokens.ndim], 1) // page_size
     outside = used & ((block_table < 0) | (block_table >= pages))
     refuse_where("block_table", block_table, outside, f"it is in use, so it should be one of the cache's {pages} pages")

@@ -4,11 +4,13 @@ import numpy as np
 import pytest
 
 import rtkernels as rk
+from examples import sparse_layer
 from examples.bugs import index_key_race, wrong_stream
 from examples.decode import Decoder, graph_of
 from rtkernels import debug
 from rtkernels.runtime.driver import cu
-from tests.support import KERNELS, python, torch_capture
+from tests.emulator.driver import Driver
+from tests.support import KERNELS, python, stall, torch_capture
 
 SCALE = rk.Kernel(KERNELS / "portable.cuh", "scale<float>", strided=True)
 pytestmark = pytest.mark.usefixtures("cuda")
@@ -163,6 +165,20 @@ def test_the_planted_read_back(found, fixed):
 def test_the_planted_index_key_race_is_found_however_the_timing_goes(found, fixed, in_graph):
     index_key_race.corrupt_slots(fixed, 4, in_graph)
     assert [[site.name for site in race.sites] for race in found] == [["project", "store_index_k"]] * (not fixed)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("wait", [True, False])
+def test_the_sparse_layer_is_clean_only_with_its_wait(found, wait, monkeypatch):
+    def late(layer, place=sparse_layer.Layer.place):
+        stall(layer.main, 20)
+        return place(layer)
+
+    monkeypatch.setattr(sparse_layer.Layer, "place", late)
+    stray = sparse_layer.stray_slots(wait)
+    assert bool(stray) == (not wait and not Driver.installed)  # the emulator replays a graph in the order of capture
+    names = {site.name for race in found for site in race.sites}
+    assert names == (set() if wait else {"tree_slots", "store_kv", "pool_entries"})
 
 
 @pytest.mark.gpu

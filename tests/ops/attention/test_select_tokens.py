@@ -56,16 +56,16 @@ class Case:
 def test_each_node_gets_the_best_of_its_own_text(device, backend, prefixes, parents, heads, page_size, fp8, k):
     case, stride = Case(prefixes, parents, heads, page_size, fp8), page_size + 3
     arrays = (case.q, case.weights, case.cache, case.table, prefixes)
-    slots, counts = rk.select_tokens(*arrays, case.tree, k, page_stride=stride, backend=backend, device=device)
-    for b, node in np.ndindex(counts.shape):
+    slots, lasts = rk.select_tokens(*arrays, case.tree, k, page_stride=stride, backend=backend, device=device)
+    for b, node in np.ndindex(lasts.shape):
         wanted = case.wanted(b, node, k, stride) if node < case.sizes[b] else []
-        assert counts[b, node] == len(wanted) and slots[b, node].tolist() == wanted + [-1] * (k - len(wanted))
+        assert lasts[b, node] + 1 == len(wanted) and slots[b, node].tolist() == wanted + [-1] * (k - len(wanted))
 
 
 def test_with_no_tree_the_nodes_are_a_chain(device):
     case = Case([2], [*range(-1, 69)], 3, 8)
-    slots, counts = rk.select_tokens(case.q[0], case.weights[0], case.cache, case.table[0], 2, None, 5, device=device)
-    assert [row[:count].tolist() for row, count in zip(slots, counts, strict=True)] == [
+    slots, lasts = rk.select_tokens(case.q[0], case.weights[0], case.cache, case.table[0], 2, None, 5, device=device)
+    assert [row[: last + 1].tolist() for row, last in zip(slots, lasts, strict=True)] == [
         case.wanted(0, node, 5, 8) for node in range(70)
     ]
 
@@ -74,8 +74,8 @@ def test_bad_device_values_stay_in_bounds(cuda):
     case = Case([20, 20], PARENTS[:2], 2, 4)
     case.table[0, 1], case.cache[case.table[0, 0]] = 10**6, np.nan
     arrays = map(rk.to_device, (case.q, case.weights, case.cache, case.table, np.array([2**40, 20])))
-    slots, counts = (one.numpy() for one in rk.select_tokens(*arrays, None, 30))
-    assert counts.tolist() == [[24, 24], [21, 22]] and (slots[0, :, 4:8] == -1).all()
+    slots, lasts = (one.numpy() for one in rk.select_tokens(*arrays, None, 30))
+    assert lasts.tolist() == [[23, 23], [20, 21]] and (slots[0, :, 4:8] == -1).all()
     assert slots[1, 1, :22].tolist() == case.wanted(1, 1, 30, 4)
 
 

@@ -3,11 +3,15 @@
 import itertools
 from unittest import mock
 
+import numpy as np
+
+import rtkernels as rk
 from rtkernels.dispatch.run import plan_for
 from rtkernels.ops.attention.config import FAR_FROM
 from rtkernels.ops.attention.schedule import Grid
 from rtkernels.runtime.device import get_device
 from tests.ops.attention_cases import Case
+from tests.ops.layers.cases import HALVES, normal
 
 
 def _every_variant(backend, exact=False):
@@ -43,4 +47,18 @@ def hopper_attention_features():
         plan_for.cache_clear()
 
 
-PARTS = (exact_attention, portable_attention_features, hopper_attention_features)
+def pooled_attention():
+    rng, table, lens = np.random.default_rng(0), rk.to_device([[2, 0, 1], [3, 5, 4]]), rk.to_device([9, -1])
+    tree = rk.tree_from_parents(*[rk.to_device([[-1, 0, 0, 2, 3, 1, 5]] * 2)] * 2)
+    bias, cos_sin, lse = (rk.to_device(normal(rng, shape, "f")) for shape in ((4, 1024), (24, 64), (6, 8)))
+    for dtype, nodes in itertools.product(HALVES, (tree, 7)):
+        rows, cache = rk.to_device(normal(rng, (6, 8, 1024), dtype)), rk.empty((6, 8, 512), dtype)
+        x, *where = rk.pool_entries(rows, rows, bias, table, lens, nodes, table, 8, overlap=True)
+        rk.store_shared_kv(x, rows[0, 0, :512], cos_sin, *where, cache)
+        rk.select_tokens(None, None, cache, table, lens, nodes, 3, rate=4)[0].numpy()
+        rk.merge_attention(rows, lse, rows, lse).numpy()
+    q, weights = rk.empty((2, 7, 3, 128), "bfloat16").fill(1), rk.empty((2, 7, 3)).fill(1)
+    rk.select_tokens(q, weights, rk.empty((6, 8, 128), "bfloat16").fill(1), table, lens, tree, 1, rate=4)[0].numpy()
+
+
+PARTS = (pooled_attention, exact_attention, portable_attention_features, hopper_attention_features)
