@@ -94,7 +94,7 @@ __global__ void __launch_bounds__(kThreads) pool_entries(const __grid_constant__
       if (first + i >= span || !place.within(args.pages)) continue;
       values[i] = *reinterpret_cast<const u32*>(args.values.at(place.page, place.offset) + column);
       gates[i] = *reinterpret_cast<const u32*>(args.gates.at(place.page, place.offset) + column);
-      biases[i] = *reinterpret_cast<const float2*>(args.bias.at(first + i & rate - 1) + column);
+      biases[i] = *reinterpret_cast<const float2*>(args.bias.at((first + i) & (rate - 1)) + column);
     }
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {

@@ -186,9 +186,9 @@ __global__ void __launch_bounds__(kThreads) take_best(const __grid_constant__ Se
 
   const int request = blockIdx.y, node = blockIdx.x, prefix = args.prefix(request);
   const int end = min(prefix + node + 1, args.room()), rate = 1 << args.rate_bits;
-  const int open = args.prefix_lens(request) & rate - 1;  // tokens of the prefix's unfinished group
+  const int open = args.prefix_lens(request) & (rate - 1);  // tokens of the prefix's unfinished group
   const auto depth_of = [&](int one) { return args.mask.data ? depth_on(args.mask.at(request, one), one) : one; };
-  const int seen = node < args.size(request) ? min(prefix + (open + depth_of(node) + 1 >> args.rate_bits), end) : 0;
+  const int seen = node < args.size(request) ? min(prefix + ((open + depth_of(node) + 1) >> args.rate_bits), end) : 0;
   const int count = min(seen, args.k);
   int* slots = args.slots.at(request, node);
   block_for<kThreads>(count, args.k, [&](int i) { slots[i] = -1; });

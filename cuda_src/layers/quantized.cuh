@@ -83,8 +83,12 @@ class Dequantizer {
   const u32* zero_points[2];
   int first_k;
 
+  // Of a choice of two loads, the one not taken still waits for the other. So where registers are to spare, a float32
+  // scale comes as two halves, and a 16-bit one twice.
+  static constexpr bool kInHalves = F::kBits == 8 && kPieces > 1;
+
   struct {
-    u32 scale, low_bits, zero_points;  // a float32 comes in halves: a choice of loads would wait for the one not taken
+    u32 scale, zero_points, high_half;
   } coming[2][kGroups];
 
   struct {
@@ -121,9 +125,13 @@ class Dequantizer {
 #pragma unroll
     for (int i = 0; i < 2 * kGroups; ++i) {
       const u32 half = i % 2, group = min((k + first_k + i / 2 * 32) >> format.group_bits, format.last_group);
-      const u32 is_float = F::kBits == 8 ? format.is_float : 0;
-      const u16* scale = scales[half] + (group << is_float);
-      coming[half][i / 2] = {scale[is_float], F::kBits == 8 ? *scale : 0u,
+      const bool is_float = F::kBits == 8 && format.is_float;
+      if constexpr (kInHalves) {
+        const u16* scale = scales[half] + (group << format.is_float);
+        coming[half][i / 2] = {*scale, 0, scale[format.is_float]};
+        continue;
+      }
+      coming[half][i / 2] = {is_float ? reinterpret_cast<const u32*>(scales[half])[group] : scales[half][group],
                              F::kZeroPoints ? zero_points[half][group] : 0};
     }
   }
@@ -132,11 +140,11 @@ class Dequantizer {
   __device__ void begin(const Quantization& format, int k) {
 #pragma unroll
     for (int i = 0; i < 2 * kGroups; ++i) {
-      const auto [scale, low_bits, zeros] = coming[i % 2][i / 2];
+      const auto [scale, zeros, high_half] = coming[i % 2][i / 2];
       const u32 pair = __byte_perm(scale, 0, 0x1010);
       auto& to = held[i % 2][i / 2];
       if constexpr (F::kBits == 8) {
-        const float whole = format.is_float ? __uint_as_float(scale << 16 | low_bits) : T::low(scale);
+        const float whole = format.is_float ? __uint_as_float(high_half << 16 | scale) : T::low(scale);
         const float factor = whole * (0x1p120f / (1ull << kShrink));
         to.common = __float_as_uint(whole * fp8::kWidenedUnit);
         to.parts[0] = T::pack(factor, factor);

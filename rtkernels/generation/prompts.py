@@ -89,7 +89,7 @@ def read_prompts(
     if (unusual or cache is not None) and not shares_caches():
         name = next(iter(extras), "position_ids" if shifts is None else "attention_mask with a gap")
         what = "a cache" if cache is not None else f"the model input {name}"
-        raise refuse(f"{what}, for a model that caches something else than its keys and values,")
+        raise refuse(f"{what}, for a model that caches something other than its keys and values,")
     if cache is not None:
         check_cache(cache, target, len(mask), mask.shape[1] + settings.max_new_tokens - 1)
         limits.check_cached(cached, max(map(len, texts)))

@@ -117,7 +117,7 @@ def test_a_cache_that_does_not_suit_is_refused_and_left_alone(llama):
         (llama, prompts(9), "holds 9 tokens"),
         (llama, prompts(12, 12), "isn't this model's for 2 prompts"),
         (tiny(num_key_value_heads=1), prompts(12), "isn't this model's"),
-        (tiny("deepseek_v3"), prompts(12), "caches something else than its keys and values"),
+        (tiny("deepseek_v3"), prompts(12), "caches something other than its keys and values"),
     ]:
         with pytest.raises(ValueError, match=message):
             Generator(model).generate(**inputs, max_new_tokens=3, **{CACHE: cache})

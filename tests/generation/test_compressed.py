@@ -61,3 +61,12 @@ def test_what_we_cannot_follow_is_refused():
     model.model.layers[1].self_attn.compressor.kv_norm.register_forward_hook(lambda *_: None)
     with pytest.raises(UnsupportedModelError, match="DeepseekV4RMSNorm has a hook"):
         Generator(model)
+    model.model.layers[1].self_attn.compressor.kv_norm = torch.nn.RMSNorm(512)
+    with pytest.raises(UnsupportedModelError, match="a RMSNorm is not one of its own classes"):
+        Generator(model)
+
+
+def test_a_hook_on_the_queries_input_does_not_reach_the_compressor():
+    model = tiny("deepseek_v4")
+    model.model.layers[2].self_attn.q_a_proj.register_forward_pre_hook(lambda _, args: -args[0])
+    assert_equals_generate(Generator(model, budget=0), prompts(40), max_new_tokens=4)

@@ -53,7 +53,7 @@ def activation_of(module: Any) -> Any:
 
 
 def alteration(module: Any) -> str | None:
-    """Why calling it may do something else than its class was written to."""
+    """Why calling it may do something other than its class was written to."""
     if any(map(_effective_hooks, (module._forward_hooks, module._forward_pre_hooks, *_GLOBAL_HOOKS))):
         return "has a hook"
     if ("forward" in vars(module) and not is_only_wrapped(module)) or not _has_its_own_forward(type(module)):

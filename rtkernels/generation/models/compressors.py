@@ -91,7 +91,7 @@ class CompressedTarget(GeneralTarget):
             _check(*parts)
             entries = self._add(EntryLayer(compressor.compress_rate, has_index=len(parts) > 1))
             attention.poolers = [Pooler(one, self._add(_recent(one)), entries, self._angles) for one in parts]
-            attention.q_a_proj.register_forward_pre_hook(_note_input)
+            attention.q_a_proj.register_forward_pre_hook(_note_input, prepend=True)
             attention.q_a_norm.register_forward_hook(_note_queries)
 
     def start(self, length: int, positions: int, long: bool) -> None:
@@ -113,19 +113,22 @@ def _recent(module: Any) -> AttentionLayer:
 
 
 def _check(compressor: Any, indexer: Any = None) -> None:
+    """We stand in for these modules, and a short text wouldn't show it if they did something else."""
+    replaced = [compressor, compressor.kv_norm, compressor.rotary_emb]
+    if indexer is not None:
+        replaced += [indexer, indexer.kv_norm, indexer.rotary_emb, indexer.scorer]
+    for module in replaced:
+        is_theirs = type(module).__module__.startswith("transformers.models.deepseek_v4.")
+        if reason := alteration(module) if is_theirs else "is not one of its own classes":
+            raise NoRecipeError(f"a {type(module).__name__} {reason}")
     rate, rope_width = compressor.compress_rate, 2 * len(compressor.rotary_emb.compress_inv_freq)
     if (compressor.head_dim, rope_width) != (LATENT_WIDTH, ROPE_WIDTH):
         raise NoRecipeError(f"its heads aren't {LATENT_WIDTH} wide with RoPE on {ROPE_WIDTH}")
     if rate & (rate - 1) or rate > MAX_RATE:
         raise NoRecipeError(f"it pools {rate} tokens, which isn't a power of 2 up to {MAX_RATE}")
-    replaced = [compressor, compressor.kv_norm, compressor.rotary_emb]
-    if indexer is not None:
-        if indexer.head_dim != KEY_WIDTH or indexer.num_heads > MAX_HEADS:
-            raise NoRecipeError(f"its indexer hasn't up to {MAX_HEADS} heads of {KEY_WIDTH}")
-        replaced += [indexer, indexer.kv_norm, indexer.rotary_emb, indexer.scorer]
-    for module in replaced:
-        if reason := alteration(module):
-            raise NoRecipeError(f"a {type(module).__name__} {reason}")
+    if indexer is not None and (indexer.head_dim != KEY_WIDTH or indexer.num_heads > MAX_HEADS):
+        heads = f"{indexer.num_heads} heads of {indexer.head_dim}"
+        raise NoRecipeError(f"its indexer has {heads}, and ours up to {MAX_HEADS} of {KEY_WIDTH}")
 
 
 def _note_input(_: Any, args: tuple[Tensor]) -> None:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 import rtkernels.torch as rkt
-from rtkernels.generation.state.memory import PAGE_SIZE, Row
+from rtkernels.generation.state.memory import PAGE_SIZE, Row, pages_for
 from rtkernels.generation.state.passes import SHORT_CHUNK, Pass, PromptPass, TreePass
 from rtkernels.reference.kv import KEY_WIDTH, LATENT_WIDTH
 
@@ -45,7 +45,8 @@ class Entries:
     def attend(self, at: Pass, q: Tensor, scale: float, index: tuple[Tensor, Tensor, int] | None) -> list[Tensor]:
         """o and lse. `index` is an indexer's queries, weights and k. Parts bound a long chunk's scratch."""
         assert isinstance(at, PromptPass | TreePass)
-        table, parts = at.tables[self.pool], []
+        room = at.tables[self.pool].shape[1] * PAGE_SIZE // self.rate + 1
+        table, parts = at.tables[self.pool][:, : pages_for(room + q.shape[1])], []
         tree, step = (at.tree, q.shape[1]) if isinstance(at, TreePass) else (None, SHORT_CHUNK)
         options = {"rate": self.rate, "page_stride": self.page_stride}
         for first in range(0, q.shape[1], step):
@@ -56,7 +57,6 @@ class Entries:
                     index[0][own], index[1][own], self.index_keys, *text, tree, index[2], **options
                 )
             else:
-                room = table.shape[1] * PAGE_SIZE // self.rate + 1
                 chosen = rkt.select_tokens(None, None, self.entries, *text, tree or q[own].shape[1], room, **options)
             parts.append(self._attend_to(q[own], scale, *chosen))
         return [torch.cat(some, 1) if some[1:] else some[0] for some in zip(*parts, strict=True)]

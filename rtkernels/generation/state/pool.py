@@ -148,7 +148,8 @@ class EntryPool(PagePool):
         """The compressors pool the accepted tokens anew."""
 
     def _columns(self, start: int, end: int) -> range:
-        return range(pages_for(min(end // -self.window + min(end - start, MAX_BUDGET + 1), end)))
+        entries = end // -self.window + min(end - start, MAX_BUDGET + 1)
+        return range(pages_for(min(entries, end)))  # the table has room for `end`
 
 
 class RecurrentPool(PagePool):

@@ -1,5 +1,6 @@
 """pool_entries: DeepSeek-V4's compression of each group of tokens into one entry, along each branch of a tree."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -88,8 +89,8 @@ class PoolEntries(Operation):
             )
         call.gates.expect(values.shape, "like values")
         call.gates.expect_dtype_of(values)
+        check_rate("the length of bias", math.prod(call.bias.shape[:1]))
         call.bias.expect((*call.bias.shape[:1], values.shape[2]), "a row for each token of a group")
-        check_rate("the length of bias", call.bias.shape[0])
         check_table_shape(call, call.block_table), check_table_shape(call, call.entry_table)
         if call.mask is not None:
             call.mask.expect((*call.batch_shape, nodes, -(-nodes // 32)), "a row for each node")
@@ -152,24 +153,25 @@ def pool_entries(
 ) -> tuple[Any, Any, Any]:
     """For each node that ends a group of R tokens, their `values`, weighted by the softmax of `gates + bias`.
 
-    `values` and `gates` are caches [pages, page_size, D], nodes included, and need hold only the last R tokens. Both
+    `values` and `gates` are caches [pages, page_size, D], nodes included, and need hold only what is pooled. Both
     are bfloat16, float16, or on the CPU float32. `bias` is float32 [R, D], where R is a power of 2 up to 128, and D is
     up to 512. With `overlap`, all three are 2 D wide, and an entry pools 2 R tokens: the first halves of the group
     before, and the second halves of its own.
 
-    Returns the entries [B, N, D], their groups' first positions, and their slots in `entry_table`, for
-    `store_shared_kv` or `store_index_k`. A node that ends no group, or has no page, gets the slot -1.
+    Returns the entries [B, N, D], their groups' first positions, and their slots, for `store_shared_kv` or
+    `store_index_k`. `entry_table` [B, max_pages] is those caches' block table, and `entry_page_size` their page size.
+    A node that ends no group, or has no page, gets the slot -1.
 
     Node i's entry is number `prefix_lens // R + i`. To commit, call `compact_kv` on `values` and `gates`, and then this
     again with the `Accepted` as the `tree`. That gives the same bits, now in consecutive places. So does a number of
-    tokens, for a prefill.
+    tokens, for a prefill in chunks of up to 2,049.
     """
     if isinstance(tree, Tree):
         mask, sizes, nodes = tree.mask, tree.sizes, shape_of("tree.mask", tree.mask)[-2:][0]
     elif isinstance(tree, Accepted):
         mask, sizes, nodes = None, tree.counts, shape_of("accepted.path", tree.path)[-1]
     else:
-        mask, sizes, nodes = None, *[integer("tree", tree, 1, MAX_BUDGET + 1)] * 2
+        mask, sizes, nodes = None, *[integer("tree, unless a Tree or an Accepted,", tree, 1, MAX_BUDGET + 1)] * 2
     page_bits = check_page_size("entry_page_size", integer("entry_page_size", entry_page_size, 1, MAX_PAGE_SIZE))
     inputs = (values, gates, bias, block_table, prefix_lens, mask, sizes, entry_table)
     options = Options(nodes, page_bits, check_flag("overlap", overlap))

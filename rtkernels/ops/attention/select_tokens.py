@@ -23,7 +23,7 @@ from rtkernels.dispatch.operation import (
 )
 from rtkernels.dispatch.run import run
 from rtkernels.dispatch.structs import ARRAY, INDICES, Struct
-from rtkernels.ops.attention.pool_entries import check_rate
+from rtkernels.ops.attention.pool_entries import MAX_RATE, check_rate
 from rtkernels.ops.backends import check_backend, takes_hopper
 from rtkernels.ops.kv.layouts import (
     BLOCK_TABLE,
@@ -205,14 +205,19 @@ def select_tokens(
     """
     if (q is None) != (weights is None) or (q is None and tree is None):
         raise ValueError("q and weights should both be arrays, or both be None beside a tree or a chain's length")
-    mask = None if tree is None or isinstance(tree, int) else require_tree(tree).mask
-    if q is not None:
-        nodes = (shape_of("q", q) or (0,) * 3)[-3:][0]
+    nodes = None if q is None else (shape_of("q", q) or (0,) * 3)[-3:][0]
+    if tree is None:
+        mask, sizes = None, nodes
+    elif isinstance(tree, (int, np.integer)):
+        mask, sizes = None, integer("tree", tree, 1, MAX_BUDGET + 1)
+        if nodes not in (None, sizes):
+            raise ValueError(f"tree is a chain of {sizes}, but q has {nodes} nodes")
     else:
-        nodes = integer("tree", tree, 1, MAX_BUDGET + 1) if mask is None else shape_of("tree.mask", mask)[-2:][0]
-    sizes = tree.sizes if isinstance(tree, Tree) else nodes if tree is None else tree
+        mask, sizes = require_tree(tree).mask, tree.sizes
+    if nodes is None:
+        nodes = int(sizes or 0) if mask is None else shape_of("tree.mask", mask)[-2:][0]
     stride = None if page_stride is None else integer("page_stride", page_stride, 1, 2**31 - 1)
-    check_rate("rate", rate := integer("rate", rate, 1, MAX_TOKENS))
+    check_rate("rate", rate := integer("rate", rate, 1, MAX_RATE))
     inputs = (q, weights, cache, block_table, prefix_lens, mask, sizes)
     options = Options(nodes, integer("k", k, 1, MAX_K), stride, rate, check_backend(backend))
     slots, lasts = run(OPERATION, inputs, options, out, stream, device, workspace)

@@ -109,8 +109,10 @@ def grow_tree(
     """The N likeliest of a tree's N nodes, and of the children that its nodes of this `depth` offer.
 
     `log_probs`, float32, and `token_ids` are [B, N, K], with K up to 64. A child's score is its parent's plus its
-    log-prob, which counts as 0 if it is positive. -inf or NaN is no child. The nodes that stay keep their order, and
-    the new ones follow. Ties go to the earlier.
+    log-prob, which counts as 0 if it is positive. -inf or NaN is no child, so pad with that. The nodes that stay keep
+    their order, and the new ones follow. Ties go to the earlier.
+
+    N never changes, so start from a root with room: `tree_from_parents(tokens, parents, sizes=1)`.
 
     Also returns each node's source, int32 [B, N]: its old index, or N plus its parent's, and 0 if it is unused. `out`
     is a pair of the two results, and its tree may be `tree`.
