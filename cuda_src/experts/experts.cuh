@@ -76,9 +76,15 @@ __global__ void __launch_bounds__(kThreads) group_pairs(const __grid_constant__ 
   });
 }
 
+#if __CUDA_ARCH__ == 900
+constexpr int kSmallBlocksAnSm = 4;
+#else
+constexpr int kSmallBlocksAnSm = 3;  // with more, registers would spill
+#endif
+
 // The result has a row for each place. So has x, but for the gated product, where it has one for each token.
 template <class T, class Shape, int kSharedBytes>
-__global__ void __launch_bounds__(Shape::kThreads, Shape::kTokens == 8 ? 4 : 1)
+__global__ void __launch_bounds__(Shape::kThreads, Shape::kTokens == 8 ? kSmallBlocksAnSm : 1)
     experts_linear(const __grid_constant__ layers::Linear<T> args, const __grid_constant__ layers::Factors<T> factors,
                    const __grid_constant__ layers::Quantization format, const __grid_constant__ Pairs pairs) {
   pdl_wait();

@@ -59,7 +59,7 @@ struct Walks {
 };
 
 template <class T, int kRounds, int kRows, int kThreads, int kSharedBytes>
-__global__ void __launch_bounds__(kThreads) walk_tree(const __grid_constant__ Recurrence<T> args) {
+__global__ void __launch_bounds__(kThreads, kRounds > 2 ? 2 : 0) walk_tree(const __grid_constant__ Recurrence<T> args) {
   using Mine = Slice<T, kRounds, kRows, kThreads>;
   struct Memory {
     typename Mine::Stage stage;

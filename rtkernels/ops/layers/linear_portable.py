@@ -52,6 +52,7 @@ VARIANTS = {
     for dtype in HALF_TYPES
     for shapes in (SHAPES, *QUANTIZED_SHAPES.values())
     for shape in shapes
+    if (dtype, shape.format.bits, shape.rows) != ("float16", 8, 128)  # which would spill registers
 }
 
 
@@ -76,7 +77,7 @@ class Tiling(NamedTuple):
     @classmethod
     def choose(cls, product: Product, sms: int) -> "Tiling":
         """No tile is larger than the first that holds all tokens: DRAM sets the pace there, and wants a long ring."""
-        shapes = QUANTIZED_SHAPES.get(product.format, SHAPES)
+        shapes = [one for one in QUANTIZED_SHAPES.get(product.format, SHAPES) if (product.dtype, one) in VARIANTS]
         last = next((index for index, shape in enumerate(shapes) if shape.tokens >= product.tokens), len(shapes))
         tilings = (cls.even(shape, product, sms) for shape in shapes[: last + 1])
         return min(tilings, key=lambda tiling: tiling.cost)

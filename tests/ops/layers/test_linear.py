@@ -330,7 +330,7 @@ SQUARE, ROW = np.zeros((8, 8), "f2"), np.zeros(8, "f2")
     ("change", "error", "message"),
     [
         ({"weight": ()}, ValueError, "weight holds 0 arrays"),
-        ({"weight": [SQUARE] * 4}, ValueError, "weight holds 4 arrays"),
+        ({"weight": [SQUARE] * 5}, ValueError, "weight holds 5 arrays"),
         ({"weight": (SQUARE, SQUARE.reshape(4, 16))}, ValueError, r"weight\[1\] has shape .* should be \[N, 8\]"),
         ({"weight": (SQUARE, SQUARE[:4], SQUARE[:4])}, ValueError, r"weight\[1\] .* N a multiple of 8"),
         ({"weight": (SQUARE, SQUARE, SQUARE.astype("bfloat16"))}, TypeError, r"weight\[2\] is bfloat16"),
