@@ -19,8 +19,8 @@
 #include "../common/fp8.cuh"
 #include "../common/mma.cuh"
 #include "../kv/pages.cuh"
-#include "../logits/radix_select.cuh"
 #include "mask.cuh"
+#include "shortlist.cuh"
 
 namespace rtkernels::attention {
 
@@ -46,12 +46,11 @@ struct Selection {
   }
 
   // `end` is that of the request's tokens.
-  __device__ void put(int request, int node, int token, int prefix, int end, float score) const {
+  __device__ u32 key_of(int request, int node, int token, int prefix, int end, float score) const {
     const int other = token - prefix;
-    const bool seen =
-        token < end &&
-        (other < 0 || (other <= node && (!mask.data || mask.at(request, node)[other / 32] >> other % 32 & 1)));
-    keys.at(request, node)[token] = seen ? logits::key_of<float>(__float_as_uint(score)) : 0;
+    const bool seen = other < 0 || (token < end && other <= node &&
+                                    (!mask.data || mask.at(request, node)[other / 32] >> other % 32 & 1));
+    return seen ? logits::key_of<float>(__float_as_uint(score)) : 0;
   }
 };
 
@@ -172,15 +171,16 @@ __global__ void __launch_bounds__(kIndexWarps* kWarp, 1) index_scores(const __gr
       queries.score(&tile.keys[row + lane_id() / 4][lane_id() % 4], scores);
       if (lane_id() >= 8) continue;
       const int mine = row + lane_id() % 4 * 2 + lane_id() / 4;
-      args.put(request, node, first + mine, prefix, end, (lane_id() < 4 ? scores[0] : scores[1]) * tile.scales[mine]);
+      const float score = (lane_id() < 4 ? scores[0] : scores[1]) * tile.scales[mine];
+      args.keys.at(request, node)[first + mine] = args.key_of(request, node, first + mine, prefix, end, score);
     }
   }
 }
 
 template <int kThreads, int kSharedBytes>
 __global__ void __launch_bounds__(kThreads) take_best(const __grid_constant__ Selection args) {
-  auto& select = shared_memory<logits::RadixSelect<float, kThreads>, kSharedBytes>();
-  select.clear();
+  auto& shortlist = shared_memory<Shortlist<kThreads>, kSharedBytes>();
+  shortlist.clear();
   __syncthreads();
   pdl_wait();
 
@@ -194,16 +194,16 @@ __global__ void __launch_bounds__(kThreads) take_best(const __grid_constant__ Se
   block_for<kThreads>(count, args.k, [&](int i) { slots[i] = -1; });
   if (threadIdx.x == 0) args.lasts.at(request)[node] = count - 1;
   if (count == 0) return;
-  const auto take = [&](int i, int token) {
+  const auto slot_of = [&](int token) {
     const kv::Place place = args.place_of(request, token);
-    slots[i] = place.within(args.pages) ? place.page * args.page_stride + place.offset : -1;
+    return place.within(args.pages) ? place.page * args.page_stride + place.offset : -1;
   };
 
   // Often there is nothing to choose.
   if (count == seen || !args.q.data) {
     return block_for<kThreads>(0, count, [&](int i) {
       const int depth = (i - prefix + 1) * rate - 1 - open;
-      take(i, i < prefix || !args.mask.data ? i : prefix + ancestor_on(args.mask.at(request, node), depth));
+      slots[i] = slot_of(i < prefix || !args.mask.data ? i : prefix + ancestor_on(args.mask.at(request, node), depth));
     });
   }
 
@@ -215,7 +215,10 @@ __global__ void __launch_bounds__(kThreads) take_best(const __grid_constant__ Se
     });
     __syncthreads();
   }
-  select.run(reinterpret_cast<const logits::Pack<float>*>(keys), ceil_div(end, logits::kPack), count, take);
+  shortlist.select(keys, ceil_div(end, logits::kPack), count, slots);
+  __syncthreads();
+#pragma unroll 2
+  for (int i = threadIdx.x; i < count; i += kThreads) slots[i] = slot_of(slots[i]);
 }
 
 }  // namespace rtkernels::attention

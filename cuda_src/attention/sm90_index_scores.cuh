@@ -45,11 +45,10 @@ struct alignas(1024) SharedQueries {
     __syncthreads();
   }
 
-  // Of a lane's two keys for two nodes. Each of a key's four lanes gets one: that of key lane % 2 for node lane / 2
-  // % 2.
+  // Of a lane's two keys for two nodes. Of a key's four lanes, number i gets that of key i % 2 for node i / 2.
   __device__ float score(const u32 (&keys)[kIndexWidth / 16][4], int pair) const {
     const Operand queries(shared_address(words[pair]), 16, 1024, true);
-    float products[kIndexHeads], mine = 0;
+    float products[kIndexHeads], sums[4] = {};
     wgmma_begin();
 #pragma unroll
     for (int k = 0; k < kIndexWidth / 16; ++k)
@@ -60,14 +59,13 @@ struct alignas(1024) SharedQueries {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const float *own = weights[2 * pair + i / 2][lane_id() % 4], *first = products + i / 2 * 32 + i % 2 * 2;
-      float sum = 0;
 #pragma unroll
-      for (int j = 0; j < kIndexHeads / 4; ++j) sum = fmaf(own[j], fmaxf(first[j / 2 * 4 + j % 2], 0), sum);
-#pragma unroll
-      for (int step = 1; step < 4; step *= 2) sum += __shfl_xor_sync(kAllLanes, sum, step);
-      if (lane_id() % 4 == i) mine = sum;
+      for (int j = 0; j < kIndexHeads / 4; ++j) sums[i] = fmaf(own[j], fmaxf(first[j / 2 * 4 + j % 2], 0), sums[i]);
     }
-    return mine;
+    const auto trade = [](float low, float high, int bit) {  // each lane gives up the sum that the other keeps
+      return (lane_id() & bit ? high : low) + __shfl_xor_sync(kAllLanes, lane_id() & bit ? low : high, bit);
+    };
+    return trade(trade(sums[0], sums[1], 1), trade(sums[2], sums[3], 1), 2);
   }
 };
 
@@ -105,14 +103,17 @@ __global__ void __launch_bounds__(kIndexGroups* kWarpgroup, 1)
     const int token = first + row + lane_id() % 2 * 8;
     if (first + step < end) fetch(first + step);
 
+    float scores[kIndexNodes / 2] = {};
 #pragma unroll
-    for (int pair = 0; pair < kIndexNodes / 2; ++pair) {
-      if (2 * pair >= count) break;
-      const float score = queries.score(keys, pair) * scale;
-      if (const int node = first_node + 2 * pair + lane_id() / 2 % 2; node < size)
-        args.put(request, node, token, prefix, end, score);
-      __syncwarp();
-    }
+    for (int pair = 0; pair < kIndexNodes / 2; ++pair)
+      if (2 * pair < count) scores[pair] = queries.score(keys, pair) * scale;
+
+    const int node = first_node + lane_id() / 2 % 2;
+    u32* to = args.keys.at(request, node) + token;
+#pragma unroll
+    for (int pair = 0; pair < kIndexNodes / 2; ++pair, to += 2 * args.keys.stride[1])
+      if (node + 2 * pair < size) *to = args.key_of(request, node + 2 * pair, token, prefix, end, scores[pair]);
+    __syncwarp();
   }
 }
 

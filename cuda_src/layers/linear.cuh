@@ -104,6 +104,9 @@ __device__ Quad<T> gated(Quad<T> gate, Quad<T> up, int activation) {
   return {multiply_pairs<T>(gate.words[0], up.words[0]), multiply_pairs<T>(gate.words[1], up.words[1])};
 }
 
+// The column of a product that this lane's `i`th sum lies in.
+__device__ inline int token_of_lane(int i) { return i / 4 * 8 + lane_id() % 4 * 2 + i % 2; }
+
 // A tile's sums in shared memory, turned so that a token's features lie side by side.
 template <int kTokens, int kRows>
 struct alignas(16) Sums {
@@ -111,7 +114,7 @@ struct alignas(16) Sums {
 
   // For this lane's `i`th sum, of a warp's 16 rows from `row` on and its tokens from `token` on.
   __device__ float& of_lane(int token, int row, int i) {
-    return values[token + i / 4 * 8 + lane_id() % 4 * 2 + i % 2][row + i / 2 % 2 * 8 + lane_id() / 4];
+    return values[token + token_of_lane(i)][row + i / 2 % 2 * 8 + lane_id() / 4];
   }
 
   // By all threads of kBlocks blocks, of which this is number `block`, and which each hold a share of the sums.

@@ -4,7 +4,8 @@
 //   4 bits  numbers q from 0 to 15, the first of two in a byte's low half. A weight is (q - zero point) * scale
 //
 // A weight is rounded to T, as in a dequantised copy of the model. Only a float32 scale in bfloat16 differs: it is
-// taken to 16 bits, so a weight that is all but halfway between two numbers may get the other.
+// taken to 16 bits, so a weight that is all but halfway between two numbers may get the other. sm90_quantized.cuh has a
+// way with 8 bits that rounds no weight.
 //
 // Instructions set the pace here, so the terms of a sum go in the order that needs fewest. A *step* is 128 bytes of a
 // row. Each of the row's four lanes takes two neighbouring pieces of it, and so needs no other lane's scales. Every 8
@@ -67,40 +68,32 @@ __device__ inline u32 signed_halves(u32 word, int second) {
 #endif
 }
 
-// For a warp's 16 rows of a tile, of which a lane has two. It serves kPieces of the lane's pieces in each step.
-template <class T, class F, int kPieces>
-class Dequantizer {
-  using Nibble = Nibbles<T>;
-  static constexpr int kGroups = F::kBits == 4 ? kPieces : 1;
-
-  // Conversions are slow. In bfloat16, and with no zero points, the bits are a tiny number as they are, and one
-  // multiply-add gives a weight. Its factor would overflow, so all weights are made 2^kShrink times too small.
-  static constexpr bool kFused = !F::kZeroPoints && Nibble::kBase == 0;
-  static constexpr int kShrink = 40;
-  static constexpr u32 kMinus = 0x80008000;
-
+// The scales of a warp's 16 rows of a tile, of which a lane has two. It needs kGroups of each in a step.
+//
+// Of a choice of two loads, the one not taken still waits for the other. So where registers are to spare, a float32
+// scale comes `kInHalves`, and a 16-bit one twice.
+template <class F, int kGroups, bool kInHalves = false>
+class Scales {
   const u16* scales[2];
   const u32* zero_points[2];
   int first_k;
 
-  // Of a choice of two loads, the one not taken still waits for the other. So where registers are to spare, a float32
-  // scale comes as two halves, and a 16-bit one twice.
-  static constexpr bool kInHalves = F::kBits == 8 && kPieces > 1;
-
+ protected:
   struct {
     u32 scale, zero_points, high_half;
   } coming[2][kGroups];
 
-  struct {
-    u32 common, parts[2];  // `widen` shows what they are
-  } held[2][kGroups];
-
-  bool has_nan[2] = {};  // by row. Fused, e4m3's NaN would pass for 480
+  template <class T>
+  __device__ float as_float(const Quantization& format, int half) const {
+    const auto& one = coming[half][0];
+    return format.is_float ? __uint_as_float(one.high_half << 16 | one.scale) : T::low(one.scale);
+  }
 
  public:
   static constexpr int kOctets = F::kStep / 64;  // in a piece
 
   // A row that doesn't exist borrows the scales of one that does.
+  template <class T>
   __device__ void aim(const Linear<T>& args, const Quantization& format, Tile tile, int first_row, int expert,
                       int first_piece) {
     first_k = (lane_id() % 4 * 2 + first_piece) * 8 * kOctets;
@@ -135,16 +128,38 @@ class Dequantizer {
                              F::kZeroPoints ? zero_points[half][group] : 0};
     }
   }
+};
+
+// Widens kPieces of a lane's pieces in each step, for both of its rows.
+template <class T, class F, int kPieces>
+class Dequantizer : public Scales<F, kPieces> {
+  using Base = Scales<F, kPieces>;
+  using Nibble = Nibbles<T>;
+
+  // Conversions are slow. In bfloat16, and with no zero points, the bits are a tiny number as they are, and one
+  // multiply-add gives a weight. Its factor would overflow, so all weights are made 2^kShrink times too small.
+  static constexpr bool kFused = !F::kZeroPoints && Nibble::kBase == 0;
+  static constexpr int kShrink = 40;
+  static constexpr u32 kMinus = 0x80008000;
+
+  struct {
+    u32 common, parts[2];  // `widen` shows what they are
+  } held[2][kPieces];
+
+  bool has_nan[2] = {};  // by row. Fused, e4m3's NaN would pass for 480
+
+ public:
+  using Base::fetch, Base::kOctets;
 
   // Begins the step that was fetched, which is the one at k.
   __device__ void begin(const Quantization& format, int k) {
 #pragma unroll
-    for (int i = 0; i < 2 * kGroups; ++i) {
-      const auto [scale, zeros, high_half] = coming[i % 2][i / 2];
-      const u32 pair = __byte_perm(scale, 0, 0x1010);
+    for (int i = 0; i < 2 * kPieces; ++i) {
+      const u32 pair = __byte_perm(this->coming[i % 2][i / 2].scale, 0, 0x1010),
+                zeros = this->coming[i % 2][i / 2].zero_points;
       auto& to = held[i % 2][i / 2];
       if constexpr (F::kBits == 8) {
-        const float whole = format.is_float ? __uint_as_float(high_half << 16 | scale) : T::low(scale);
+        const float whole = this->template as_float<T>(format, i);
         const float factor = whole * (0x1p120f / (1ull << kShrink));
         to.common = __float_as_uint(whole * fp8::kWidenedUnit);
         to.parts[0] = T::pack(factor, factor);
@@ -171,7 +186,7 @@ class Dequantizer {
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       const int product = i / 4, second = i / 2 % 2, half = i % 2;
-      const auto& factors = held[half][octet / kOctets % kGroups];
+      const auto& factors = held[half][octet / kOctets];
       const u32* words = pieces[half][octet / kOctets].words;
       u32& weights = a[product][i % 4];
       if constexpr (F::kBits == 8 && kFused) {

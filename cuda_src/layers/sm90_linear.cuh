@@ -2,7 +2,7 @@
 //
 //   in      w0 to w3 describe the arrays of W as [half][feature][k], and `x` describes [token][k]. A box of any is
 //           kDepth deep, and reads zeros outside its array. A step's boxes are `slot_bytes` in all
-//           With quantised weights, x is as sm90_reorder.cuh leaves it
+//           With quantised weights, x and its `units` are as sm90_quantized.cuh leaves them
 //           `ahead` holds some rows of each array of the next product's W, or none, for L2 to fetch
 //   out     see linear.cuh
 //   launch  (splits, tiles) blocks of kConsumers warpgroups and a warp, in clusters of `splits`, from 1 to 3. Quantised
@@ -19,7 +19,7 @@
 
 #include <rtkernels/pdl.cuh>
 
-#include "quantized.cuh"
+#include "sm90_quantized.cuh"
 #include "sm90_shares.cuh"
 
 namespace rtkernels::layers {
@@ -46,6 +46,7 @@ struct LinearBlock {
     Sums<kTokens, kRows> sums;
   };
   Barrier full[kSlots], free[kSlots];
+  float units[F::kBits == 8 ? kTokens : 1];
 
   __device__ static Tile tile(const Linear<T>& args) {
     return Tile(args, blockIdx.y, F::kBits < 16 ? blockIdx.z * kTokens : 0);
@@ -116,13 +117,15 @@ struct LinearBlock {
   }
 
   // The same, with the weights in registers. A box's are worked out while the box before is multiplied.
-  __device__ void consume(const Linear<T>& args, const Quantization& format, int first, int end,
-                          float (&sum)[kTokens / 2]) {
+  __device__ void consume(const Linear<T>& args, const Quantization& format, Array<const float> all_units, int first,
+                          int end, float (&sum)[kTokens / 2]) {
     const u32 row = 16 * warp_id() + lane_id() / 4, mine = row * 2 * kDepth + (lane_id() % 4 * 2 ^ row % 8) * 16;
     Dequantizer<T, F, 2> weights;
     weights.aim(args, format, tile(args), 16 * warp_id(), 0, 0);
     pdl_wait();
     weights.fetch(format, first * F::kStep);
+    if (const int token = tile(args).token + threadIdx.x; F::kBits == 8 && threadIdx.x < kTokens)
+      units[threadIdx.x] = *all_units.at(min(token, args.tokens - 1));
 
     RingPosition<kSlots> ring;
     Piece<T> pieces[2][2];
@@ -139,29 +142,59 @@ struct LinearBlock {
       const u32 slot = ring.slot;
       const Operand x(shared_address(slots[slot].x), 16, 1024, true);
       u32 a[2][2][2][4];
-#pragma unroll
-      for (int box = 0; box < kBoxes; ++box) {
-        if (box > 1) wgmma_wait_for_earlier();
+      const auto widen = [&](int box) {
 #pragma unroll
         for (int octet = 0; octet < 2; ++octet) weights.widen(a[box % 2][octet], pieces, 2 * box + octet);
-        box ? wgmma_begin() : wgmma_begin(sum);
-#pragma unroll
-        for (int i = 0; i < 4; ++i)
-          wgmma<T, kTokens, false>(sum, a[box % 2][i / 2][i % 2], x.at(2 * (box * kTokens * kDepth + 16 * i)));
-        wgmma_commit();
-      }
+      };
+      const auto x_at = [&](int box, int i, int token) {
+        return x.at(2 * ((box * kTokens + token) * kDepth + 16 * i));
+      };
       ring.advance();
-      if (step + 1 < end) take(step + 1);
-      wgmma_wait(sum);
+
+      if constexpr (F::kBits == 4) {
+#pragma unroll
+        for (int box = 0; box < kBoxes; ++box) {
+          if (box > 1) wgmma_wait_for_earlier();
+          widen(box);
+          box ? wgmma_begin() : wgmma_begin(sum);
+#pragma unroll
+          for (int i = 0; i < 4; ++i) wgmma<T, kTokens, false>(sum, a[box % 2][i / 2][i % 2], x_at(box, i, 0));
+          wgmma_commit();
+        }
+        if (step + 1 < end) take(step + 1);
+        wgmma_wait(sum);
+      } else {
+        constexpr int kRoom = kConsumers < 3 ? 64 : 32, kAtOnce = kTokens < kRoom ? kTokens : kRoom;  // in registers
+        const float scale[2] = {weights.scale[0], weights.scale[1]};
+#pragma unroll
+        for (int token = 0; token < kTokens; token += kAtOnce) {
+          float products[kAtOnce / 2];
+#pragma unroll
+          for (int box = 0; box < kBoxes; ++box) {
+            if (token == 0) widen(box);
+            wgmma_begin();
+#pragma unroll
+            for (int i = 0; i < 4; ++i)
+              wgmma<fp16, kAtOnce, false>(products, a[box][i / 2][i % 2], x_at(box, i, token), box + i > 0);
+            wgmma_commit();
+          }
+          wgmma_wait(products);
+          if (token + kAtOnce == kTokens && step + 1 < end) take(step + 1);
+#pragma unroll
+          for (int i = 0; i < kAtOnce / 2; ++i)
+            sum[token / 2 + i] = fmaf(products[i], scale[i / 2 % 2], sum[token / 2 + i]);
+        }
+      }
       free[slot].arrive();
     }
-    weights.end(sum);
+    if constexpr (F::kBits == 4) weights.end(sum);
   }
 
   // The sums take the ring's place.
   __device__ void publish(const float (&sum)[kTokens / 2]) {
 #pragma unroll
-    for (int i = 0; i < kTokens / 2; ++i) sums.of_lane(0, 16 * warp_id(), i) = sum[i];
+    for (int i = 0; i < kTokens / 2; ++i)
+      sums.of_lane(0, 16 * warp_id(), i) = F::kBits == 8 ? sum[i] * units[token_of_lane(i)] : sum[i];
   }
 
   // By a warp of each block. Any sooner, and it would compete with the cluster's own last loads.
@@ -195,7 +228,8 @@ __global__ void __launch_bounds__(kConsumers* kWarpgroup + kWarp, 1)
     sm90_linear(const __grid_constant__ Linear<T> args, const __grid_constant__ Ahead<T> ahead, int slot_bytes,
                 const __grid_constant__ TensorMap w0, const __grid_constant__ TensorMap w1,
                 const __grid_constant__ TensorMap w2, const __grid_constant__ TensorMap w3,
-                const __grid_constant__ TensorMap x, const __grid_constant__ Quantization format) {
+                const __grid_constant__ TensorMap x, const __grid_constant__ Quantization format,
+                const Array<const float> units) {
   const int part = Tile(args, blockIdx.y).part;
   const TensorMap& weights = part == 0 ? w0 : part == 1 ? w1 : part == 2 ? w2 : w3;
   auto& block = shared_memory<LinearBlock<T, F, kTokens, kConsumers, kSlots>, kSharedBytes>();
@@ -216,7 +250,7 @@ __global__ void __launch_bounds__(kConsumers* kWarpgroup + kWarp, 1)
     if constexpr (F::kBits == 16) {
       block.consume(warpgroup, end - first, sum);
     } else {
-      block.consume(args, format, first, end, sum);
+      block.consume(args, format, units, first, end, sum);
     }
   } else if (lane_id() == 0) {
     block.produce(args, weights, w1, x, slot_bytes, first, end);

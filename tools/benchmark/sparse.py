@@ -43,13 +43,13 @@ def _row(prefix: int) -> Row:
     def select(layer: int) -> Any:
         return rkt.select_tokens(index_q, weights, keys[layer], table, lengths, tree, TOP_K)
 
-    def sparse(layer: int) -> Any:
+    def sparse(layer: int, exact: bool = False) -> Any:
         (slots,), (lasts,) = select(layer)
         paged = (latents[layer].view(-1, 1, 576), slots, lasts, roots)
-        return rkt.tree_mla_attention(q[0, :, None], *paged, scale=0.07, exact=True)
+        return rkt.tree_mla_attention(q[0, :, None], *paged, scale=0.07, exact=exact)
 
-    def dense(layer: int) -> Any:
-        return rkt.tree_mla_attention(q, latents[layer], table, lengths, tree, scale=0.07)
+    def dense(layer: int, exact: bool = False) -> Any:
+        return rkt.tree_mla_attention(q, latents[layer], table, lengths, tree, scale=0.07, exact=exact)
 
     text = keys[0, table[0]].flatten(0, 1)[: prefix + 1].float()
     best = ((text @ index_q[0, 0].float().T).relu() @ weights[0, 0]).topk(TOP_K).indices
@@ -57,12 +57,14 @@ def _row(prefix: int) -> Row:
     chosen = latents[0].flatten(0, 1)[got].float()
     attended = (0.07 * q[0, 0].float() @ chosen.T).softmax(-1) @ chosen[:, :512]
     check(torch.isin(got, wanted).sum() >= TOP_K - 2, "select_tokens")  # but for near ties
-    check(torch.allclose(sparse(0)[0, 0].float(), attended, 2**-6, 2**-7), "sparse attention")
+    for exact in (False, True):
+        check(torch.allclose(sparse(0, exact)[0, 0].float(), attended, 2**-6, 2**-7), "sparse attention")
 
-    def time(work: Any) -> float:
-        return torch_us(torch, lambda: [work(layer) for layer in range(LAYERS)], 2) / LAYERS
+    def time(work: Any, *exact: bool) -> float:
+        return torch_us(torch, lambda: [work(layer, *exact) for layer in range(LAYERS)], 2) / LAYERS
 
     peers = {"dense": time(dense), "select_tokens alone": time(select)}
+    peers |= {"exact": time(sparse, True), "dense, exact": time(dense, True)}
     target = SHARES[prefix] * peers["dense"]
     return Row(
         "index, select and attend", f"{NODES} nodes, {prefix // 1024}k", time(sparse), target=target, peers=peers

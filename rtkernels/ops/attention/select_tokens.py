@@ -53,7 +53,7 @@ HOPPER_SCORES = {
     )
     for dtype, name in _STORED.items()
 }
-_TAKE = Variant(_FILE, f"take_best<1024, {5 << 10}>", 1024, 5 << 10)
+_TAKE = Variant(_FILE, f"take_best<1024, {86 << 10}>", 1024, 86 << 10)
 _SELECTION = Struct(
     _FILE,
     "Selection",

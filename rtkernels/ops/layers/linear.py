@@ -133,7 +133,7 @@ class Linear(Operation):
         )
         product = self.with_format(call, product)
         is_small = 2 * sum(product.widths) * product.halves * depth < _SMALL_WEIGHT_BYTES
-        if is_hopper and (options.backend == "hopper" or not is_small):
+        if is_hopper and linear_hopper.serves(product) and (options.backend == "hopper" or not is_small):
             return linear_hopper.steps(product, parts(call, "next_weight"), device, call)
         return [linear_portable.step(product, device)]
 

@@ -51,8 +51,11 @@ _STREAMING = {
     for rows in heights
 }
 BATCH_VARIANTS = {(dtype, rows): _batch_variant(dtype, rows) for dtype in HALF_TYPES for rows, _ in _BATCH_COSTS}
-_REORDER = {
-    bits: Variant("layers/sm90_reorder.cuh", f"sm90_reorder<{bits}, 128>", 128, only_arch="sm_90a") for bits in (8, 4)
+_COPY_FILE = "layers/sm90_quantized.cuh"
+_COPY_FOR_INT4 = Variant(_COPY_FILE, "sm90_copy_for_int4<128>", 128, only_arch="sm_90a")
+_COPY_FOR_FP8 = {
+    dtype: Variant(_COPY_FILE, f"sm90_copy_for_fp8<{name}, 256, 32>", 256, 32, "sm_90a", Serves(dtype))
+    for dtype, name in HALF_TYPES.items()
 }
 
 _AHEAD = Struct(
@@ -63,24 +66,36 @@ _BATCH_PLAN = Struct(_BATCH_FILE, "BatchPlan", shares="int32", ranks="int32", to
 
 def variants(*formats: Format) -> list[Variant]:
     streaming = [variant for key, variant in _STREAMING.items() if key[1] in formats]
-    return [*streaming, *BATCH_VARIANTS.values()] if PLAIN in formats else [*streaming, *_REORDER.values()]
+    return [*streaming, *(BATCH_VARIANTS.values() if PLAIN in formats else [_COPY_FOR_INT4, *_COPY_FOR_FP8.values()])]
+
+
+def serves(product: Product) -> bool:
+    """A step of fp8 has one scale."""
+    return product.format.bits != 8 or product.group >= min(2 * _DEPTH, product.depth)
 
 
 def steps(product: Product, next_weights: Sequence[Operand], device: Device, call: Call) -> list[Step]:
     """Where a stream can't hold clusters, the batch kernel takes few tokens too, so that no bit changes."""
     rows, moved = sum(product.widths) * product.halves, product.weights[0].shape[1]
     if product.format.bits < 16:
-        variant, depth = _REORDER[product.format.bits], -(-moved // _DEPTH) * _DEPTH * 16 // product.format.bits
-        x, blocks = call.scratch((product.tokens, depth), product.dtype), -(-depth // (PIECE * variant.threads))
-        reorder = Step(variant, (product.tokens, blocks), (product.x, x, product.depth // PIECE))
-        return [
-            reorder,
-            _streaming_step(product._replace(x=x), count_shares(rows, moved, device), next_weights, device),
-        ]
+        copy, product = _copy_step(product, call)
+        return [copy, _streaming_step(product, count_shares(rows, moved, device), next_weights, device)]
     shares = count_shares(rows, moved, get_device(device.ordinal))
     if product.tokens <= _MOST_STREAMED[shares] and shares <= device.max_cluster_blocks:
         return [_streaming_step(product, shares, next_weights, device)]
     return [_batch_step(product, shares, device)]
+
+
+def _copy_step(product: Product, call: Call) -> tuple[Step, Product]:
+    """Also returns the product with that copy of x."""
+    tokens, bits, pieces = product.tokens, product.format.bits, product.depth // PIECE
+    depth = -(-product.weights[0].shape[1] // _DEPTH) * _DEPTH * 16 // bits
+    x = call.scratch((tokens, depth), product.dtype)
+    if bits == 4:
+        blocks = -(-depth // (PIECE * _COPY_FOR_INT4.threads))
+        return Step(_COPY_FOR_INT4, (tokens, blocks), (product.x, x, pieces)), product._replace(x=x)
+    units = call.scratch((tokens, 1), "float32")
+    return Step(_COPY_FOR_FP8[product.dtype], tokens, (product.x, x, pieces, units)), product._replace(x=x, units=units)
 
 
 def count_shares(rows: int, depth: int, whole_device: Device) -> int:
@@ -111,7 +126,7 @@ def _streaming_step(product: Product, shares: int, next_weights: Sequence[Operan
     return Step(
         _STREAMING[product.dtype, product.format, bucket, next(height for height in heights if rows <= height)],
         (shares, count_tiles(product.widths, features), token_tiles),
-        (product.arguments(features), ahead, slot_bytes, *maps, product.quantization),
+        (product.arguments(features), ahead, slot_bytes, *maps, product.quantization, product.units),
         shares if shares > 1 else None,
     )
 

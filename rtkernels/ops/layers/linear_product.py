@@ -55,6 +55,10 @@ class Product(NamedTuple):
     constant_weight: bool
     format: Format = PLAIN
     quantization: Filled | None = None
+    group: int = 0
+    """The weights of a row that share a scale."""
+    units: Operand | None = None
+    """Where x is scaled, what a 1 stands for in each token."""
 
     @property
     def tokens(self) -> int:

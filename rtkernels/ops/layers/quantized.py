@@ -71,6 +71,11 @@ class Weight(NamedTuple):
     def depth(self) -> int:
         return self.values.shape[-1] * (8 if self.bits == 4 else 1)
 
+    @property
+    def group_bits(self) -> int:
+        assert self.scales
+        return block_bits(self.depth, self.scales.shape[-1])
+
     def check_format(self, x: Operand) -> None:
         (values, scales, zero_points), is_int4 = self, self.bits == 4
         if (scales is None) != (self.bits == 16):
@@ -132,7 +137,7 @@ def quantization(weights: Sequence[Weight]) -> Filled | None:
         scales=[_in_halves(one, "uint16") for one in scales],
         zero_points=[_rows_first(one.zero_points) for one in weights if one.zero_points],
         row_bits=[block_bits(one.values.shape[-2], its.shape[-2]) for one, its in zip(weights, scales, strict=True)],
-        group_bits=block_bits(weights[0].depth, scales[0].shape[-1]),
+        group_bits=weights[0].group_bits,
         last_group=scales[0].shape[-1] - 1,
         is_float=scales[0].layout.dtype_name == "float32",
     )

@@ -53,8 +53,10 @@ class QuantizedLinear(Linear):
 
     def with_format(self, call: Call, product: Product) -> Product:
         weights = _weights(call)
-        moved = [one.as_moved(product.dtype) for one in weights]
-        return product._replace(weights=moved, format=weights[0].format, quantization=quantization(weights))
+        moved, group = [one.as_moved(product.dtype) for one in weights], 1 << weights[0].group_bits
+        return product._replace(
+            weights=moved, format=weights[0].format, quantization=quantization(weights), group=group
+        )
 
     def reference(self, arrays: Sequence[Array], options: Options) -> Sequence[Array]:
         x, *rest = arrays
@@ -86,7 +88,8 @@ def quantized_linear(
     """`linear`, where `weight` is a `Quantized`, or a tuple of up to 4 of one format. `x` stays in 16 bits.
 
     Each weight is rounded to the type of `x`, as in a dequantised copy of the model, and the sums are float32. In
-    bfloat16 a scale counts to 16 bits, and its size is from 2^-60 to 2^30. A token's bits depend on no other token.
+    bfloat16 a scale counts to 16 bits, and its size is from 2^-60 to 2^30. The Hopper backend rounds no fp8 weight, and
+    leaves blocks of under 128 along K to the portable one. A token's bits depend on no other token.
     `next_weight` holds arrays of any format, such as a `Quantized`'s `values`. On Hopper the scratch is a copy of `x`.
     """
     weights = spread("weight", weight)

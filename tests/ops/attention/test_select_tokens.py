@@ -62,6 +62,24 @@ def test_each_node_gets_the_best_of_its_own_text(device, backend, prefixes, pare
         assert lasts[b, node] + 1 == len(wanted) and slots[b, node].tolist() == wanted + [-1] * (k - len(wanted))
 
 
+@pytest.mark.parametrize(
+    ("scores", "k"),
+    [
+        pytest.param(lambda rng, n: rng.standard_normal(n), 700, id="spread"),
+        pytest.param(lambda rng, n: rng.uniform(1, 1.1, n), 700, id="alike in their top bits"),
+        pytest.param(lambda rng, n: np.maximum(rng.standard_normal(n) - 2, 0), 700, id="nearly all tied"),
+        pytest.param(lambda rng, n: rng.standard_normal(n), 8500, id="too many to list"),
+    ],
+)
+def test_a_long_text_s_best_are_found_however_the_scores_lie(cuda, scores, k):
+    tokens = 141 * 64
+    scales = scores(np.random.default_rng(0), tokens).astype("f")
+    ones = np.ones((141, 64 * 128), "float8_e4m3fn")
+    cache, q = np.hstack([ones.view("u1"), scales.reshape(141, 64).view("u1")]), np.eye(1, 128, dtype="bfloat16")[None]
+    slots, _ = rk.select_tokens(q, np.ones((1, 1), "f"), cache, np.arange(141), tokens - 1, None, k, device="cuda")
+    assert slots[0].tolist() == sorted(np.argsort(-scales, kind="stable")[:k])
+
+
 def test_with_no_tree_the_nodes_are_a_chain(device):
     case = Case([2], [*range(-1, 69)], 3, 8)
     slots, lasts = rk.select_tokens(case.q[0], case.weights[0], case.cache, case.table[0], 2, None, 5, device=device)

@@ -11,6 +11,7 @@ FORMATS = {
     "fp8 by block": {"block": (128, 128), "fp8": True, "scale_type": "float32"},
     "fp8 by channel": {"block": (1, 1 << 20), "fp8": True},
     "fp8 by tensor": {"block": (1 << 20, 1 << 20), "fp8": True, "scale_type": "float32"},
+    "fp8 by 64": {"block": (1, 64), "fp8": True},
 }
 
 

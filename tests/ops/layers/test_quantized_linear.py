@@ -13,7 +13,7 @@ from rtkernels.runtime.device import get_device
 from tests.ops.layers.cases import assert_rounded, normal, on_gpu
 from tests.ops.layers.quantized_cases import FORMATS, on_device, quantized, rounded
 
-INT4, ZERO_POINTS, _, FP8, *_ = FORMATS
+INT4, ZERO_POINTS, _, FP8, *_, FINE = FORMATS
 
 
 @pytest.fixture(params=["hopper", "portable"])
@@ -29,7 +29,9 @@ def check(multiply, kind, tokens, lengths, depth, dtype):
     weights, exact = zip(*(quantized(rng, (n, depth), dtype, **FORMATS[kind]) for n in lengths), strict=True)
     x, biases = normal(rng, (tokens, depth), dtype), [normal(rng, (n,), dtype) for n in lengths]
     bias = np.concatenate(biases).astype(float)
-    wanted = x.astype(float) @ rounded(np.concatenate(exact), dtype).astype(float).T
+    keeps_weights = multiply.keywords.get("backend") == "hopper" and "fp8" in kind and kind != FINE
+    exact = np.concatenate(exact)
+    wanted = x.astype(float) @ (exact if keeps_weights else rounded(exact, dtype).astype(float)).T
     assert_rounded(multiply(x, weights, biases), wanted + bias, 1, np.abs(wanted) + np.abs(bias) + depth**0.5)
 
 
@@ -74,6 +76,17 @@ def test_every_fp8_value_is_rounded_once_and_a_nan_spoils_its_row(backend, dtype
     got, wanted = np.asarray(got).T.astype(float), values.astype(float) * scales
     assert np.isnan(got).all(1).tolist() == (bad := np.isnan(wanted).any(1)).tolist()
     assert (abs(got - wanted) <= abs(wanted.astype(dtype) - wanted) + 2**-15 * abs(wanted))[~bad].all()
+
+
+def test_fp8_keeps_tokens_of_any_size_and_their_small_values(backend):
+    weight = rk.Quantized(np.eye(64, dtype="float8_e4m3fn"), np.ones((1, 1), "f"))
+    sizes = 2.0 ** (np.array([-50, 0, 17, 100])[:, None] - np.arange(64) // 2)
+    x = (np.random.default_rng(0).uniform(1, 1.99, (4, 64)) * sizes).astype("bfloat16")
+    x = np.concatenate([x, 0 * x[:1], x[:2]])
+    x[-2:, 5] = np.inf, np.nan
+    got = np.asarray(rk.quantized_linear(x, weight, backend=backend, device="cuda"))
+    np.testing.assert_array_equal(got[:-2], x[:-2])
+    assert not np.isfinite(got[-2:]).any()
 
 
 @pytest.mark.parametrize("kind", [ZERO_POINTS, FP8])
