@@ -30,7 +30,6 @@ class Layer:
         self.main, self.side = main, rk.Stream()
         self.tree = rk.tree_from_parents(rk.to_device([range(nodes)]), rk.to_device([parents]))
         self.positions, self.slots = (rk.empty((1, nodes), "int32").fill(-1) for _ in range(2))
-        self.roots = rk.tree_from_parents(*[rk.to_device([[-1]] * nodes)] * 2)
         angles = np.arange(most)[:, None] * 160000.0 ** -np.linspace(0, 1, 32, endpoint=False)
         self.cos_sin = rk.to_device(np.hstack([np.cos(angles), np.sin(angles)]), "float32")
 
@@ -61,14 +60,14 @@ class Layer:
         rk.store_shared_kv(self.kv, self.norms[WIDTH], self.cos_sin, positions, slots, self.window)
         window = self.window.reshape(-1, PAGE, 1, WIDTH)
         paged = (window, window, self.table, self.lengths, self.tree)
-        options: dict[str, Any] = {"scale": WIDTH**-0.5, "exact": True, "return_lse": True}
-        near, near_lse = rk.tree_attention(self.q, *paged, window=WINDOW, sinks=self.sinks, **options)
+        options: dict[str, Any] = {"scale": WIDTH**-0.5, "return_lse": True}
+        near, near_lse = rk.tree_attention(self.q, *paged, window=WINDOW, sinks=self.sinks, exact=True, **options)
 
         self.main.wait(self.side)
         index = (self.index_q, self.index_weights, self.keys, self.entry_table, self.lengths, self.tree)
         (chosen,), (lasts,) = rk.select_tokens(*index, self.top_k, rate=RATE)
         entries = self.entries.reshape(-1, 1, 1, WIDTH)
-        o, lse = rk.tree_attention(self.q[0, :, None], entries, entries, chosen, lasts, self.roots, **options)
+        o, lse = rk.block_attention(self.q[0, :, None], entries, entries, chosen, lasts, split=False, **options)
         return rk.merge_attention(near, near_lse, o[None, :, 0], lse[None, :, 0])
 
     def commit(self, accepted: rk.Accepted) -> None:

@@ -1,12 +1,16 @@
 """Whole steps inside Generator.generate, with random weights of real models' shapes."""
 
+import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 
+import rtkernels.torch as rkt
 from rtkernels.cli import measure
 from rtkernels.generation import Generator
+from tools.benchmark.attention import PEAK_BYTES_PER_US
 from tools.benchmark.measure import Peers, Row
 from tools.benchmark.models import random_model
 
@@ -22,6 +26,8 @@ class Case(NamedTuple):
     prefills: Sequence[tuple[int, int]] = ()
     """The prompts of a call, and their length."""
     dtype: str = "bfloat16"
+    has_floors: bool = False
+    """For experts, where the bytes depend on the routing."""
 
 
 _ALONE = [(1, nodes, PREFIX) for nodes in (1, 64, 128)]
@@ -35,7 +41,7 @@ CASES = (
     *(Case(name, _ALONE[:2]) for name in ("Qwen3.5-9B", "Gemma 3 4B", "Phi-3 mini", "Qwen3-8B, fp8", "Qwen3-8B, int4")),
     *(Case(name, _ALONE[1:2]) for name in ("Llama 3.2 1B", "Llama 3.2 1B, a token added")),
     Case("Qwen3-30B-A3B, 12 layers", _ALONE[:1]),
-    Case("Kimi K2.6, 3 layers", [(1, nodes, PREFIX) for nodes in (1, 16, 64)]),
+    Case("Kimi K2.6, 3 layers", [(1, nodes, PREFIX) for nodes in (1, 16, 64)], has_floors=True),
     Case("Qwen3-30B-A3B, 4 layers", _ALONE[:1], auto_batches=(1, 8)),
     Case("Qwen3-30B-A3B, 4 layers", _ALONE[:1], auto_batches=(1, 8), dtype="float16"),
 )
@@ -57,7 +63,8 @@ def rows(peers: Peers) -> Iterator[Row]:
         model = random_model(case.model, case.dtype)
         name = case.model if case.dtype == "bfloat16" else f"{case.model}, {case.dtype}"
         for step in case.steps:
-            yield _step(model, name, *step)
+            row = _step(model, name, *step)
+            yield _with_floor(row, model, *step) if case.has_floors else row
         for batch, length in case.prefills:
             yield _prefill(model, name, batch, length)
         for batch in case.auto_batches:
@@ -69,6 +76,25 @@ def _step(model: Any, name: str, batch: int, nodes: int, prefix: int) -> Row:
     step_ms = measure.time_steps(model, prompts, NEW_TOKENS, budget=nodes - 1).step_ms
     target = _TARGETS.get(name, {}).get((batch, nodes)) if prefix == PREFIX else None
     return Row(f"a step, {name}", f"{batch} x {nodes} after {prefix:,} tokens", step_ms, "ms", target)
+
+
+def _with_floor(row: Row, model: Any, batch: int, nodes: int, prefix: int) -> Row:
+    """The same call again, counting the experts that its steps wake. The floor is for reading the weights in use."""
+    run_experts, counts = rkt.experts, torch.zeros(2, device=model.device)
+    total = model.config.n_routed_experts
+
+    def counting(x: Any, chosen: Any, *arguments: Any, **options: Any) -> Any:
+        if x.shape[:-1].numel() == batch * nodes:
+            woken = (chosen.reshape(-1, 1) == torch.arange(total, device=x.device)).any(0).sum()
+            counts.add_(torch.stack([woken, woken.sign()]))
+        return run_experts(x, chosen, *arguments, **options)
+
+    with mock.patch.object(rkt, "experts", counting):
+        measure.time_steps(model, measure.random_prompts(model, batch, prefix), NEW_TOKENS, budget=nodes - 1)
+    woken, sizes = float(counts[0] / counts[1]), {name: one.nbytes for name, one in model.state_dict().items()}
+    routed = sum(size for name, size in sizes.items() if ".experts." in name)
+    read = sum(sizes.values()) - model.get_input_embeddings().weight.nbytes - routed * (1 - woken / total)
+    return dataclasses.replace(row, floor=read / PEAK_BYTES_PER_US / 1e3, note=f"{woken:.0f} experts woken in a layer")
 
 
 def _prefill(model: Any, name: str, batch: int, length: int) -> Row:

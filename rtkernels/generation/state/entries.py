@@ -62,10 +62,9 @@ class Entries:
         return [torch.cat(some, 1) if some[1:] else some[0] for some in zip(*parts, strict=True)]
 
     def _attend_to(self, q: Tensor, scale: float, slots: Tensor, lasts: Tensor) -> list[Tensor]:
-        """A query's entries are a text of its own, on pages of one token."""
+        """A query's entries are a text of its own, on pages of one token. They are few, so one block sums them."""
         width, count = LATENT_WIDTH, (len(self.entries) - 1) * self.page_stride + PAGE_SIZE
         pages = self.entries.as_strided((count, 1, 1, width), (width, width, width, 1))
-        roots = rkt.tree_from_parents(zeros := slots.new_zeros(lasts.numel(), 1), zeros - 1)
-        paged = (pages, pages, slots.flatten(0, 1), lasts.flatten(), roots)
-        results = rkt.tree_attention(q.flatten(0, 1)[:, None], *paged, scale=scale, exact=True, return_lse=True)
+        paged = (pages, pages, slots.flatten(0, 1), lasts.flatten())
+        results = rkt.block_attention(q.flatten(0, 1)[:, None], *paged, scale=scale, split=False, return_lse=True)
         return [one[:, 0].unflatten(0, q.shape[:2]) for one in results]
