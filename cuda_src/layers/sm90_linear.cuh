@@ -26,10 +26,9 @@ namespace rtkernels::layers {
 
 constexpr int kLeadSteps = 4;  // about as long as the next kernel takes to start
 
-template <class T>
 struct Ahead {
   int rows[kParts], row_bytes;
-  Array<const T> arrays[kParts];
+  Array<const u8> arrays[kParts];
 };
 
 template <class T, class F, int kTokens, int kConsumers, int kSlots>
@@ -125,7 +124,7 @@ struct LinearBlock {
     pdl_wait();
     weights.fetch(format, first * F::kStep);
     if (const int token = tile(args).token + threadIdx.x; F::kBits == 8 && threadIdx.x < kTokens)
-      units[threadIdx.x] = *all_units.at(min(token, args.tokens - 1));
+      units[threadIdx.x] = all_units.at(min(token, args.tokens - 1))[blockIdx.x];
 
     RingPosition<kSlots> ring;
     Piece<T> pieces[2][2];
@@ -198,7 +197,7 @@ struct LinearBlock {
   }
 
   // By a warp of each block. Any sooner, and it would compete with the cluster's own last loads.
-  __device__ static void fetch_ahead(const Ahead<T>& ahead) {
+  __device__ static void fetch_ahead(const Ahead& ahead) {
     const int blocks = gridDim.x * gridDim.y, block = blockIdx.y * gridDim.x + blockIdx.x;
 #pragma unroll
     for (int part = 0; part < kParts; ++part) {
@@ -225,7 +224,7 @@ struct LinearBlock {
 
 template <class T, class F, int kTokens, int kConsumers, int kSlots, int kSharedBytes>
 __global__ void __launch_bounds__(kConsumers* kWarpgroup + kWarp, 1)
-    sm90_linear(const __grid_constant__ Linear<T> args, const __grid_constant__ Ahead<T> ahead, int slot_bytes,
+    sm90_linear(const __grid_constant__ Linear<T> args, const __grid_constant__ Ahead ahead, int slot_bytes,
                 const __grid_constant__ TensorMap w0, const __grid_constant__ TensorMap w1,
                 const __grid_constant__ TensorMap w2, const __grid_constant__ TensorMap w3,
                 const __grid_constant__ TensorMap x, const __grid_constant__ Quantization format,
@@ -242,8 +241,8 @@ __global__ void __launch_bounds__(kConsumers* kWarpgroup + kWarp, 1)
   }
   __syncthreads();
 
-  const int first = first_step<F::kStep>(args, blockIdx.x, gridDim.x),
-            end = first_step<F::kStep>(args, blockIdx.x + 1, gridDim.x);
+  const int first = first_step<F::kStep>(args.depth, blockIdx.x, gridDim.x),
+            end = first_step<F::kStep>(args.depth, blockIdx.x + 1, gridDim.x);
   const int warpgroup = __shfl_sync(kAllLanes, threadIdx.x / kWarpgroup, 0);
   float sum[kTokens / 2] = {};
   if (warpgroup < kConsumers) {

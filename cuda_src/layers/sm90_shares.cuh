@@ -12,9 +12,9 @@ namespace rtkernels::layers {
 constexpr int kDepth = 64;
 
 // For `share` == `shares`, the end of the last.
-template <int kStepDepth = kDepth, class T>
-__device__ int first_step(const Linear<T>& args, u32 share, u32 shares) {
-  return ceil_div<u32>(args.depth, kStepDepth) * share / shares;
+template <int kStepDepth = kDepth>
+__device__ int first_step(u32 depth, u32 share, u32 shares) {
+  return ceil_div<u32>(depth, kStepDepth) * share / shares;
 }
 
 }  // namespace rtkernels::layers

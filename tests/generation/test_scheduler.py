@@ -8,7 +8,7 @@ torch = pytest.importorskip("torch")
 pytest.importorskip("transformers", "5")
 
 from rtkernels.generation import Generator, RecyclingDrafter
-from rtkernels.generation.engine import engine
+from rtkernels.generation.engine import engine, prefiller
 from rtkernels.generation.state.memory import PAGE_SIZE, Row
 from rtkernels.generation.state.pool import PagePool
 from tests.generation.models import VOCAB, assert_equals_generate, kept_table, prompts, tiny
@@ -29,6 +29,14 @@ def test_many_prompts_equal_generate(name, max_batch, in_flight):
     for _ in range(2):
         assert_equals_generate(generator, uneven(13), **ENDINGS)
     assert generator.stats.tokens_per_step > 1.5
+
+
+def test_prompts_are_dealt_evenly_among_their_passes(llama, monkeypatch):
+    passes, aim = [], engine.Batch.aim
+    monkeypatch.setattr(prefiller, "_GROUP_TOKENS", 10 * 32)
+    monkeypatch.setattr(engine.Batch, "aim", lambda *args: (passes.append(len(args[1])), aim(*args)))
+    assert_equals_generate(Generator(llama), prompts(*range(8, 30)), max_new_tokens=2)
+    assert passes == [8, 7, 7]
 
 
 def test_finished_rows_are_refilled(llama):

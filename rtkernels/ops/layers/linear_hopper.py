@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from rtkernels.dispatch.operation import Call, Operand, Serves, Step, TensorMap, Variant
 from rtkernels.dispatch.structs import ARRAY, Struct
-from rtkernels.ops.kv.layouts import HALF_TYPES, view
+from rtkernels.ops.kv.layouts import HALF_TYPES, aligned, view
 from rtkernels.ops.layers.base import PIECE
 from rtkernels.ops.layers.linear_product import MAX_PARTS, PLAIN, QUANTIZED, Format, Product, count_tiles, even_features
 from rtkernels.runtime.device import Device, get_device
@@ -54,13 +54,11 @@ BATCH_VARIANTS = {(dtype, rows): _batch_variant(dtype, rows) for dtype in HALF_T
 _COPY_FILE = "layers/sm90_quantized.cuh"
 _COPY_FOR_INT4 = Variant(_COPY_FILE, "sm90_copy_for_int4<128>", 128, only_arch="sm_90a")
 _COPY_FOR_FP8 = {
-    dtype: Variant(_COPY_FILE, f"sm90_copy_for_fp8<{name}, 256, 32>", 256, 32, "sm_90a", Serves(dtype))
+    dtype: Variant(_COPY_FILE, f"sm90_copy_for_fp8<{name}, 128, 16>", 128, 16, "sm_90a", Serves(dtype))
     for dtype, name in HALF_TYPES.items()
 }
 
-_AHEAD = Struct(
-    _FILE, "Ahead<rtkernels::bf16>", rows=("int32", MAX_PARTS), row_bytes="int32", arrays=(ARRAY, MAX_PARTS)
-)
+_AHEAD = Struct(_FILE, "Ahead", rows=("int32", MAX_PARTS), row_bytes="int32", arrays=(ARRAY, MAX_PARTS))
 _BATCH_PLAN = Struct(_BATCH_FILE, "BatchPlan", shares="int32", ranks="int32", token_tiles="int32")
 
 
@@ -78,15 +76,15 @@ def steps(product: Product, next_weights: Sequence[Operand], device: Device, cal
     """Where a stream can't hold clusters, the batch kernel takes few tokens too, so that no bit changes."""
     rows, moved = sum(product.widths) * product.halves, product.weights[0].shape[1]
     if product.format.bits < 16:
-        copy, product = _copy_step(product, call)
-        return [copy, _streaming_step(product, count_shares(rows, moved, device), next_weights, device)]
+        copy, product = _copy_step(product, shares := count_shares(rows, moved, device), call)
+        return [copy, _streaming_step(product, shares, next_weights, device)]
     shares = count_shares(rows, moved, get_device(device.ordinal))
     if product.tokens <= _MOST_STREAMED[shares] and shares <= device.max_cluster_blocks:
         return [_streaming_step(product, shares, next_weights, device)]
     return [_batch_step(product, shares, device)]
 
 
-def _copy_step(product: Product, call: Call) -> tuple[Step, Product]:
+def _copy_step(product: Product, shares: int, call: Call) -> tuple[Step, Product]:
     """Also returns the product with that copy of x."""
     tokens, bits, pieces = product.tokens, product.format.bits, product.depth // PIECE
     depth = -(-product.weights[0].shape[1] // _DEPTH) * _DEPTH * 16 // bits
@@ -94,8 +92,10 @@ def _copy_step(product: Product, call: Call) -> tuple[Step, Product]:
     if bits == 4:
         blocks = -(-depth // (PIECE * _COPY_FOR_INT4.threads))
         return Step(_COPY_FOR_INT4, (tokens, blocks), (product.x, x, pieces)), product._replace(x=x)
-    units = call.scratch((tokens, 1), "float32")
-    return Step(_COPY_FOR_FP8[product.dtype], tokens, (product.x, x, pieces, units)), product._replace(x=x, units=units)
+    units = call.scratch((tokens, shares), "float32")
+    return Step(_COPY_FOR_FP8[product.dtype], (tokens, shares), (product.x, x, pieces, units)), product._replace(
+        x=x, units=units
+    )
 
 
 def count_shares(rows: int, depth: int, whole_device: Device) -> int:
@@ -119,7 +119,7 @@ def _streaming_step(product: Product, shares: int, next_weights: Sequence[Operan
     fetched = _rows_ahead(next_weights if token_tiles == 1 else ())
     ahead = _AHEAD(
         rows=[one.shape[0] for one in fetched],
-        row_bytes=fetched[0].shape[1] * fetched[0].layout.dtype.itemsize if fetched else 0,
+        row_bytes=fetched[0].shape[1] if fetched else 0,
         arrays=fetched,
     )
     slot_bytes = 2 * _DEPTH * (rows + box_tokens * 16 // product.format.bits)
@@ -161,11 +161,15 @@ def _batch_step(product: Product, shares: int, device: Device) -> Step:
 
 
 def _rows_ahead(weights: Sequence[Operand]) -> list[Operand]:
-    """Spread evenly, they spare each of the next product's blocks a part of each load."""
+    """As bytes. Spread evenly, they spare each of the next product's blocks a part of each load."""
     every = -(-sum(one.layout.nbytes for one in weights) // _AHEAD_BYTES)
     if every <= 1:  # its own rings take that before their wait
         return []
-    return [view(one, (-(-one.shape[0] // every), one.shape[1]), (every * one.layout.strides[0], 1)) for one in weights]
+    sized = [(one, *one.shape, one.layout.dtype.itemsize) for one in weights]
+    return [
+        aligned(view(one, (-(-rows // every), columns * size), (every * one.layout.strides[0] * size, 1), "uint8"), 16)
+        for one, rows, columns, size in sized
+    ]
 
 
 def _maps(product: Product, box_features: int, box_halves: int, box_tokens: int) -> list[TensorMap | None]:

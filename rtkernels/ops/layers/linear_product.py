@@ -58,7 +58,7 @@ class Product(NamedTuple):
     group: int = 0
     """The weights of a row that share a scale."""
     units: Operand | None = None
-    """Where x is scaled, what a 1 stands for in each token."""
+    """Where x is scaled, what a 1 stands for in each share of each token."""
 
     @property
     def tokens(self) -> int:

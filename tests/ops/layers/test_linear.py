@@ -283,11 +283,14 @@ def test_the_next_weight_changes_nothing(anywhere, lengths, depth):
     ("lengths", "depth"),
     [((6145,), 1024), ((6144,), 4096), ((4096, 1024, 1024), 4096), ((151936,), 4096), ((7,), 1 << 20)],
 )
-def test_the_rows_fetched_ahead_span_the_next_weight_and_stay_inside_it(lengths, depth):
-    layouts = [layout_of((length, depth), (2 * depth, 1), np.dtype("f2"), 0) for length in lengths]
+@pytest.mark.parametrize("dtype", [np.dtype(one) for one in ("float16", "float8_e4m3fn", "int32")])
+def test_the_rows_fetched_ahead_span_the_next_weight_and_stay_inside_it(lengths, depth, dtype):
+    """The kernel counts in bytes, whatever the weight's type."""
+    columns = 2 * depth // dtype.itemsize
+    layouts = [layout_of((length, columns), (2 * columns, 1), dtype, 0) for length in lengths]
     fetched = [one.layout for one in linear_hopper._rows_ahead([Operand("", 0, one, VALUES) for one in layouts])]
     for weight, ahead in zip(layouts, fetched, strict=True):
-        assert weight.span[1] - 2 * ahead.strides[0] < ahead.span[1] <= weight.span[1]
+        assert ahead.dtype.itemsize == 1 and weight.span[1] - ahead.strides[0] < ahead.span[1] <= weight.span[1]
     assert 6 << 20 <= sum(ahead.nbytes for ahead in fetched) <= 12 << 20
 
 
