@@ -1,6 +1,6 @@
 // A short causal convolution, with one filter for each channel, over a tree or a text.
 //
-//   in      x [B, N, 8 pieces]; a dense weight [8 pieces, taps], for 2 to 4 taps;
+//   in      x [B, N, 8 pieces]; a dense weight [8 pieces, taps], for 2 to 8 taps;
 //           tail [slots, taps - 1, 8 pieces], a text's last inputs, oldest first. A node's inputs are its own, its
 //           ancestors', and then the tail's.
 //   out     conv: [B, N, 8 pieces], rounded before the activation and after it. Nodes past a request's count get zeros.
@@ -27,7 +27,7 @@ struct Conv {
   int pieces, taps, silu;
 };
 
-constexpr int kMostTaps = 4;
+constexpr int kMostTaps = 8;
 
 // The rows of a request's tail and of its x count as one, those of the tail from -1 back.
 template <class T>
@@ -53,13 +53,13 @@ __device__ void convolve(const Conv<T>& args, int request, int node, int piece, 
   }
 }
 
-template <class T, int kThreads>
+template <class T, int kTaps, int kThreads>
 __global__ void __launch_bounds__(kThreads) conv(const __grid_constant__ Conv<T> args) {
   const int node = blockIdx.x, piece = blockIdx.y * kThreads + threadIdx.x, request = blockIdx.z;
   if (node == 0 && piece < args.pieces) {
     const u32 slot = args.requests.slots.peek(request, 0);  // lint: allow
-    for (int tap = 0; tap < args.taps; ++tap) {
-      layers::prefetch_to_l2(args.weight.data + (piece * args.taps + tap) * kPiece);
+    for (int tap = 0; tap < kTaps; ++tap) {
+      layers::prefetch_to_l2(args.weight.data + (piece * kTaps + tap) * kPiece);
       if (tap && slot < args.requests.slot_count) layers::prefetch_to_l2(args.tail.at(slot, tap - 1) + piece * kPiece);
     }
   }
@@ -68,11 +68,7 @@ __global__ void __launch_bounds__(kThreads) conv(const __grid_constant__ Conv<T>
   if (piece >= args.pieces) return;
 
   float sums[kPiece] = {};
-  if (node < args.requests.count(request)) {
-    args.taps == 4   ? convolve<4>(args, request, node, piece, sums)
-    : args.taps == 3 ? convolve<3>(args, request, node, piece, sums)
-                     : convolve<2>(args, request, node, piece, sums);
-  }
+  if (node < args.requests.count(request)) convolve<kTaps>(args, request, node, piece, sums);
   if (args.silu) {
     const auto rounded = Piece<T>::round(sums);
 #pragma unroll
@@ -86,11 +82,12 @@ __device__ void shift(const Conv<T>& args, int request, int piece) {
   const i64 slot = args.requests.slots(request);
   const int count = args.requests.count(request), kept = args.taps - 1;
   if (piece >= args.pieces || count == 0) return;
-  Piece<T> inputs[kMostTaps - 1];
+  Piece<T> inputs[kMostTaps - 1] = {};
 #pragma unroll
   for (int place = 0; place < kMostTaps - 1; ++place) {
-    const int step = min(count - kept + place, count - 1);
-    inputs[place] = input(args, request, slot, step >= 0 ? args.requests.node(request, step) : step, piece);
+    const int step = count - kept + place;
+    if (place < kept)
+      inputs[place] = input(args, request, slot, step >= 0 ? args.requests.node(request, step) : step, piece);
   }
 #pragma unroll
   for (int place = 0; place < kMostTaps - 1; ++place)

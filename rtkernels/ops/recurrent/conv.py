@@ -16,12 +16,16 @@ from rtkernels.ops.results import Accepted, Tree
 from rtkernels.reference import recurrent as reference
 from rtkernels.runtime.device import Device
 
-MAX_TAPS, MAX_CHANNELS = 4, 1 << 24
+MAX_TAPS, MAX_CHANNELS = 8, 1 << 24
 
 _FILE, _THREADS = "recurrent/conv.cuh", 128
-_VARIANTS = {
-    (entry, dtype): Variant(_FILE, f"{entry}<{name}, {_THREADS}>", _THREADS, serves=Serves(dtype))
-    for entry in ("conv", "shift_tail")
+_CONVOLVE = {
+    (dtype, taps): Variant(_FILE, f"conv<{name}, {taps}, {_THREADS}>", _THREADS, serves=Serves(dtype))
+    for dtype, name in HALF_TYPES.items()
+    for taps in range(2, MAX_TAPS + 1)
+}
+_SHIFT = {
+    dtype: Variant(_FILE, f"shift_tail<{name}, {_THREADS}>", _THREADS, serves=Serves(dtype))
     for dtype, name in HALF_TYPES.items()
 }
 _ARGUMENTS = Struct(
@@ -50,8 +54,7 @@ class Conv(Routed):
 
     def __init__(self, route: Route) -> None:
         weights = {} if route == Route.PATH else {"weight": _WEIGHT, "bias": optional(_WEIGHT)}
-        self._entries = ["conv"] * (route != Route.PATH) + ["shift_tail"] * (route != Route.TREE)
-        self.variants = tuple(variant for (entry, _), variant in _VARIANTS.items() if entry in self._entries)
+        self.variants = (*_CONVOLVE.values(),) * (route != Route.PATH) + (*_SHIFT.values(),) * (route != Route.TREE)
         super().__init__("conv", route, {"x": TOKENS, **weights}, "tail", VALUES)
 
     def output_shapes(self, call: Call, options: Options) -> Sequence[Shape]:
@@ -83,14 +86,13 @@ class Conv(Routed):
             out=call.outputs.get("mixed"),
             requests=self.requests(call, nodes, options.after_commit),
             pieces=channels // PIECE,
-            taps=call.tail.shape[1] + 1,
+            taps=(taps := call.tail.shape[1] + 1),
             silu=options.activation is not None,
         )
         blocks = -(-channels // (PIECE * _THREADS))
-        return [
-            Step(_VARIANTS[entry, dtype], (nodes if entry == "conv" else 1, blocks, call.batch), [arguments])
-            for entry in self._entries
-        ]
+        convolve = Step(_CONVOLVE[dtype, taps], (nodes, blocks, call.batch), [arguments])
+        shift = Step(_SHIFT[dtype], (1, blocks, call.batch), [arguments])
+        return [convolve] * (self.route != Route.PATH) + [shift] * (self.route != Route.TREE)
 
     def reference(self, arrays: Sequence[Array], options: Options) -> Sequence[Array]:
         given = self.named(arrays)
@@ -130,7 +132,7 @@ def tree_conv(
 
     `weight` is [C, W], oldest input first, as `torch.nn.Conv1d` has it. `bias` is [C] or None, and `activation` "silu"
     or None. `tail` [slots, W - 1, C] holds each text's last inputs, oldest first, and zeros for a new text. All are
-    bfloat16 or float16, or on the CPU float32. C is a multiple of 8, and W from 2 to 4. On a GPU `weight` is
+    bfloat16 or float16, or on the CPU float32. C is a multiple of 8, and W from 2 to 8. On a GPU `weight` is
     contiguous, and starts on a 16-byte boundary.
 
     Request b has `tail[slots[b]]`. Unused nodes get zeros, and so does a request whose slot is negative.

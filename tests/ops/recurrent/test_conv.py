@@ -16,7 +16,7 @@ def problem(dtype, taps, channels=24, nodes=9):
 
 @pytest.mark.parametrize(
     ("dtype", "taps", "channels", "activation"),
-    [("bfloat16", 4, 1032, "silu"), ("float16", 3, 8, None), ("float16", 2, 24, None)],
+    [("bfloat16", 4, 1032, "silu"), ("float16", 3, 8, None), ("float16", 2, 24, None), ("bfloat16", 7, 16, None)],
 )
 def test_a_tree_against_float64(device, dtype, taps, channels, activation):
     x, weight, bias, tail, tree = problem(dtype, taps, channels)
@@ -31,13 +31,15 @@ def test_a_tree_against_float64(device, dtype, taps, channels, activation):
             assert_near(mixed[request, node], wanted, 2**-7 if dtype == "bfloat16" else 2**-10)
 
 
-@pytest.mark.parametrize(("dtype", "node"), [("bfloat16", 8), ("float16", 1), ("float16", 0)])
-def test_a_path_is_a_text(device, dtype, node):
-    x, weight, bias, tail, tree = problem(dtype, 4)
+@pytest.mark.parametrize(
+    ("dtype", "taps", "node"), [("bfloat16", 4, 8), ("float16", 4, 1), ("float16", 4, 0), ("bfloat16", 8, 8)]
+)
+def test_a_path_is_a_text(device, dtype, taps, node):
+    x, weight, bias, tail, tree = problem(dtype, taps)
     paths, options = [path_to(tree, 0, node), [], [0]], {"activation": "silu", "device": device}
     mixed = np.asarray(rk.tree_conv(x, weight, bias, tail, SLOTS, tree, **options))
     wanted, committed = tail.copy(), tail.copy()
-    wanted[2] = np.concatenate([tail[2], x[0, paths[0]]])[-3:]
+    wanted[2] = np.concatenate([tail[2], x[0, paths[0]]])[1 - taps :]
     rk.commit_conv(x, committed, SLOTS, accepting(paths), device=device)
     text = np.asarray(rk.extend_conv(x[0, [*paths[0], 0]], weight, bias, tail, 2, len(paths[0]), **options))
     assert_same_bytes(text[:-1], mixed[0, paths[0]])

@@ -5,6 +5,7 @@ import itertools
 import numpy as np
 
 import rtkernels as rk
+from rtkernels.ops.recurrent.conv import MAX_TAPS
 from tests.ops.layers.cases import HALVES, normal
 from tests.ops.recurrent.cases import random_trees, tokens
 
@@ -24,8 +25,9 @@ def _every_route(slots, nodes):
         rk.tree_recurrence(*inputs, state, slots, tree).numpy()
         rk.commit_recurrence(*inputs[1:], state, slots, accepted)
         rk.extend_recurrence(*inputs, state, slots, 5).numpy()
+    for dtype, taps in itertools.product(HALVES, range(2, MAX_TAPS + 1)):
         x, weight, bias, tail = (
-            rk.to_device(normal(rng, one, dtype)) for one in ((*shape, 24), (24, 3), (24,), (2, 2, 24))
+            rk.to_device(normal(rng, one, dtype)) for one in ((*shape, 24), (24, taps), (24,), (2, taps - 1, 24))
         )
         rk.tree_conv(x, weight, bias, tail, slots, tree).numpy()
         rk.commit_conv(x, tail, slots, accepted)
