@@ -15,9 +15,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tools.benchmark.measure import ROOT, Row
-from tools.benchmark.sglang_engine import CONTEXTS, MARK
+from tools.benchmark.sglang_engine import LONGEST, MARK
 
-LENGTH = CONTEXTS[-1] + 1024
+LENGTH = LONGEST + 1024
 _SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
 TARGETS = {
     "Qwen3-8B": ("qwen3", (4096, 12288, 36, 32, 8), {"vocab_size": 151936, "head_dim": 128}),
@@ -45,8 +45,8 @@ ARGUMENTS = {
     "mem_fraction_static": 0.95,
     "max_total_tokens": LENGTH + 4096,
     "chunked_prefill_size": 4096,
-    "max_running_requests": 1,
-    "cuda_graph_bs_decode": [1],
+    "max_running_requests": 8,
+    "cuda_graph_bs_decode": [1, 8],
     "cuda_graph_backend_prefill": "disabled",
     "speculative_num_draft_tokens": 32,
 }

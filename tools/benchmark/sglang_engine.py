@@ -6,33 +6,38 @@ import statistics
 import time
 from typing import Any
 
-CONTEXTS, FEW, MANY = (1024, 32768), 8, 48
-ROUNDS = {1024: 9, 32768: 3}  # short steps are bound by the host, whose times scatter more
+LONGEST, FEW, MANY = 32768, 8, 48
+ROUNDS = {(1, 1024): 9, (8, 4096): 3, (1, LONGEST): 3}
+"""By batch and context. Short steps are bound by the host, whose times scatter more."""
 MARK = "benchmark: "
 """Starts our lines, among SGLang's."""
 
 
-def _call(engine: Any, context: int, new_tokens: int) -> tuple[float, int]:
-    """Its seconds and steps. After the first, the prompt is in SGLang's prefix cache."""
-    prompt, began = random.Random(context).choices(range(1000), k=context), time.perf_counter()
+def _call(engine: Any, batch: int, context: int, new_tokens: int) -> tuple[float, int]:
+    """Its seconds and steps. After the first, the prompts are in SGLang's prefix cache."""
+    prompts = [random.Random(context + row).choices(range(1000), k=context) for row in range(batch)]
     temperature = 0 if engine.server_args.speculative_draft_model_path else 1  # or a repeat would be copied whole
-    settings = {"temperature": temperature, "max_new_tokens": new_tokens, "ignore_eos": True}
-    steps = engine.generate(input_ids=prompt, sampling_params=settings)["meta_info"].get("spec_verify_ct", 0)
-    return time.perf_counter() - began, steps
+    settings, began = (
+        {"temperature": temperature, "max_new_tokens": new_tokens, "ignore_eos": True},
+        time.perf_counter(),
+    )
+    answers = engine.generate(input_ids=prompts, sampling_params=settings)
+    return time.perf_counter() - began, max(one["meta_info"].get("spec_verify_ct", 0) for one in answers)
 
 
-def _step_ms(engine: Any, context: int) -> float:
-    (short, few), (long, many) = _call(engine, context, FEW), _call(engine, context, MANY)
+def _step_ms(engine: Any, batch: int, context: int) -> float:
+    (short, few), (long, many) = (_call(engine, batch, context, count) for count in (FEW, MANY))
     return 1e3 * (long - short) / (many - few)
 
 
 def _times(engine: Any) -> dict[str, float]:
-    times = {
-        f"a step at {context}": statistics.median(_step_ms(engine, context) for _ in range(ROUNDS[context]))
-        for context in CONTEXTS
-    }
-    engine.flush_cache()
-    return times | {f"first token at {CONTEXTS[-1]}": 1e3 * _call(engine, CONTEXTS[-1], 1)[0]}
+    times = {}
+    for (batch, context), rounds in ROUNDS.items():
+        engine.flush_cache()
+        first_token, _ = _call(engine, batch, context, 1)
+        steps = [_step_ms(engine, batch, context) for _ in range(rounds)]
+        times[f"a step of {batch} after {context:,} tokens"] = statistics.median(steps)
+    return times | {f"first token after {LONGEST:,}": 1e3 * first_token}
 
 
 def _tokens_a_step(engine: Any, prompts: list[list[int]]) -> dict[str, float]:
@@ -50,8 +55,9 @@ def main() -> None:
     engine = sglang.Engine(**job["engine"])
     try:
         results = _tokens_a_step(engine, job["prompts"]) if "prompts" in job else None  # which no other Engine disturbs
-        for context in () if results else 2 * CONTEXTS:
-            _call(engine, context, FEW)
+        for shape in () if results else ROUNDS:
+            for _ in range(2):
+                _call(engine, *shape, FEW)
         print(f"\n{MARK}null", flush=True)
         input()
         print(f"\n{MARK}{json.dumps(results or _times(engine))}", flush=True)
