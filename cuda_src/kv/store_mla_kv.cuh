@@ -3,8 +3,8 @@
 //   in      x [gridDim.y, tokens, 576]; positions, slots [gridDim.y, tokens]; weight [512]; cos_sin [max_position, 64]
 //   out     cache [pages, page_size, 576]. The arithmetic is float32, rounded once. An e4m3 cache holds value / scale
 //   launch  a warp for each token, in blocks of kThreads
-//   bad     a token whose slot is out of range writes nothing. One whose position is stores zeros. One whose row
-//           would hold an infinity or a NaN stores zeros for the latents, and NaN for the other 64
+//   bad     a token whose slot is out of range writes nothing. One whose position is, or whose row would hold
+//           an infinity or a NaN, stores zeros for the latents, and NaN for the other 64
 //   PDL     touches no global memory before its wait
 #pragma once
 
@@ -54,12 +54,8 @@ __global__ void __launch_bounds__(kThreads) store_mla_kv(const __grid_constant__
 
   // The latents are the values too, so as in `quarantine` only the rest of the key may hold NaN.
   auto& [low, high] = stored_latent.groups;
-  const bool bad = __any_sync(kAllLanes, !low.finite() | !high.finite() | !stored_rope.finite());
-  if (bad) stored_rope.fill_with_nan();
-
-  // Attention reads a token's slot whatever its position, so the slot mustn't keep what it held: that may be NaN.
-  if (!args.in_range(position)) stored_rope.clear();
-  if (bad || !args.in_range(position)) low.clear(), high.clear();
+  if (__any_sync(kAllLanes, !low.finite() | !high.finite() | !stored_rope.finite() | !args.in_range(position)))
+    stored_rope.fill_with_nan(), low.clear(), high.clear();
   stored_latent.store(row);
   if constexpr (sizeof(Stored) == 1) {
     reinterpret_cast<u16*>(row + kLatent)[lane_id()] = stored_rope.words[0];

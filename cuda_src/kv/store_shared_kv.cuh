@@ -3,7 +3,7 @@
 //   in      x [gridDim.y, tokens, 512]; positions, slots [gridDim.y, tokens]; weight [512]; cos_sin [max_position, 64]
 //   out     cache [pages, page_size, 512]. The arithmetic is float32, rounded once
 //   launch  a warp for each token, in blocks of kThreads
-//   bad     a token whose slot is out of range writes nothing. One whose position is stores zeros
+//   bad     a token whose slot is out of range writes nothing. One whose position is stores NaN
 //   PDL     touches no global memory before its wait
 #pragma once
 
@@ -31,7 +31,8 @@ __global__ void __launch_bounds__(kThreads) store_shared_kv(const __grid_constan
 
   const float factor = inverse_rms<kWarp>(values, args.eps);
 #pragma unroll
-  for (int i = 0; i < kHeld; ++i) values[i] = args.in_range(position) ? values[i] * factor * weights[i] : 0;
+  for (int i = 0; i < kHeld; ++i)
+    values[i] = args.in_range(position) ? values[i] * factor * weights[i] : infinity() * 0;
 
   // The last 64 are the second groups of the last lanes, but all lanes must join the shuffles.
 #pragma unroll

@@ -6,7 +6,7 @@
 //   out     out, like q, which it may be; k_cache, v_cache [pages, page_size, kv_heads, 8 pieces] of T or e4m3
 //   launch  a team of 2^team_bits >= pieces / kHeld lanes for each head of q and of k: gridDim.y blocks of kThreads a
 //           token. Only a head of 512 has two pieces for each lane, and it is rotated whole, in halves
-//   bad     a token whose slot is out of range isn't stored. One whose position is gets zeros for q, k and v.
+//   bad     a token whose slot is out of range isn't stored. One whose position is gets zeros for q and v, NaN for k.
 //           Infinities and NaNs in v and the rotated k are stored as by store_kv: as zeros in v and NaN in k
 //   PDL     touches no global memory before its wait
 //
@@ -83,7 +83,6 @@ __global__ void __launch_bounds__(kThreads) rope_store_kv(const __grid_constant_
     rope.apply(piece[0], piece[1]);
   }
 
-  // Attention reads a token's slot whatever its position, so the slot mustn't keep what it held: that may be NaN.
 #pragma unroll
   for (int i = 0, at = member; i < kHeld; ++i, at += kWarp) {
     if (!placed) piece[i].clear(), value[i].clear();
@@ -91,6 +90,7 @@ __global__ void __launch_bounds__(kThreads) rope_store_kv(const __grid_constant_
     if (place.within(args.pages)) {
       auto stored_key = kv::to_cache<Stored>(piece[i], args.k_scale);
       auto stored_value = kv::to_cache<Stored>(value[i], args.v_scale);
+      if (!placed) stored_key.fill_with_nan();
       kv::quarantine(stored_key, stored_value);
       stored_key.store(k_row, at), stored_value.store(v_row, at);
     }

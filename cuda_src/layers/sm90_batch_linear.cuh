@@ -105,7 +105,7 @@ struct BatchBlock {
   __device__ void consume(const Linear<T>& args, const BatchPlan& plan, int consumer) {
     RingPosition<kSlots> ring;
     const auto add_share = [&](int share, Accumulators& sum) {
-      const int steps = first_step(args.depth, share + 1, plan.shares) - first_step(args, share, plan.shares);
+      const int steps = first_step(args.depth, share + 1, plan.shares) - first_step(args.depth, share, plan.shares);
       multiply(consumer, steps, plan.ranks, ring, sum);
     };
     pdl_wait();

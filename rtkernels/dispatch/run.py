@@ -75,7 +75,7 @@ def _run(
     if out is None and _PLAIN_HOST_TYPES.issuperset(map(type, inputs)):
         return host.run(operation, inputs, options, out, stream, device, _run)
     arrays = inputs if out is None else inputs + out
-    operands = Operands(arrays, written_flags(operation, len(inputs)))
+    operands = Operands(arrays, written_flags(operation, len(inputs)), True)
     if not (operands.borrowed or operands.reads or operands.writes):
         return host.run(operation, inputs, options, out, stream, device, _run)
     if None in operands.layouts:

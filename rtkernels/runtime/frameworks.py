@@ -44,6 +44,9 @@ class Framework:
         """The stream in whose order the framework's arrays are valid."""
         return private_stream(device, "import")
 
+    def note_write(self, array: Any) -> None:
+        """An operation is about to write the array."""
+
     def side_streams(self, device: Device) -> list[Stream]:
         """Those on which it may use an exported array after it has dropped it, without a word to us."""
         return []
@@ -72,6 +75,7 @@ class _Torch(Framework):
     def __init__(self) -> None:
         self.torch = torch = sys.modules["torch"]
         self.plain = {torch.Tensor, torch.nn.Parameter}
+        self.increment_version = torch._C._increment_version
         self.last: Stream | None = None
         self.own_handles = {0}
         self.current_handle = getattr(
@@ -83,6 +87,10 @@ class _Torch(Framework):
             strides = None if array.is_contiguous() else array.stride()
             return ptr, _torch_layout(array.shape, strides, array.dtype, array.get_device()), array
         return self._read_unusual(array)
+
+    def note_write(self, array: Any) -> None:
+        """So that a backward pass that saved it raises, as it does after torch's own work in place."""
+        self.increment_version((array,))
 
     def _read_unusual(self, array: Any) -> Reading:
         """A mere wrapper, or a tensor whose storage was taken away, gives its offset from null as its address."""

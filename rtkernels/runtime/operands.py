@@ -14,7 +14,8 @@ class Operands(Footprint):
 
     __slots__ = ("layouts", "pointers")
 
-    def __init__(self, arrays: Iterable[Any], written: Iterable[bool]) -> None:
+    def __init__(self, arrays: Iterable[Any], written: Iterable[bool], surely: bool = False) -> None:
+        """Unless `surely`, the `written` arrays may only be read."""
         self.reads, self.writes, self.frameworks = [], [], []
         self.stream_owner = self.noted = None
         borrowed = self.borrowed = []
@@ -43,6 +44,8 @@ class Operands(Footprint):
                 if kind is not last_kind:
                     last_kind, framework = kind, framework_of(kind)
                 pointer, layout, owner = framework.read(array)
+                if writes and surely:
+                    framework.note_write(array)
                 if layout is not None:
                     borrowed.append(owner)
                     if framework not in self.frameworks:

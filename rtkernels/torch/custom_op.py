@@ -32,7 +32,6 @@ class CustomOp:
     def __init__(self, operation: Operation) -> None:
         self.operation, name = operation, operation.name
         self.names, self.specs = list(operation.inputs), list(operation.inputs.values())
-        self.writes = any(spec.written for spec in self.specs)
         _LIBRARY.define(_schema(operation), tags=[torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag])
         _LIBRARY.impl(name, self._cuda, "CUDA")
         _LIBRARY.impl(name, self._cpu, "CPU")
@@ -60,11 +59,9 @@ class CustomOp:
     def _cuda(self, *args: Any) -> Any:
         operation = self.operation
         inputs, options = self._unpack(args)
-        if self.writes:
-            self._tell_autograd(inputs)
         if operation.sees_addresses:
             inputs, options = operation.resolve_aliases(inputs, options, None)
-        operands = Operands(inputs, written_flags(operation, len(inputs)))
+        operands = Operands(inputs, written_flags(operation, len(inputs)), True)
         if None in operands.layouts:
             refuse_host_data(operation, len(inputs), operands, inputs)
         plan = plan_for(operation, options, None, len(inputs), *operands.layouts)
@@ -83,7 +80,8 @@ class CustomOp:
     def _cpu(self, *args: Any) -> Any:
         inputs, options = self._unpack(args)
         results, device = self._empty_outputs(inputs, options)
-        self._tell_autograd(inputs)
+        for tensor in itertools.compress(inputs, written_flags(self.operation, len(inputs))):
+            framework_of(type(tensor)).note_write(tensor)
         arrays = tuple(as_array("", one) if isinstance(one, torch.Tensor) else one for one in inputs)
         for result, values in zip(results, run(self.operation, arrays, options, None, None, "cpu"), strict=True):
             target = as_array("", result)
@@ -92,11 +90,6 @@ class CustomOp:
 
     def _fake(self, *args: Any) -> Any:
         return self._returned(*self._empty_outputs(*self._unpack(args)))
-
-    def _tell_autograd(self, inputs: Sequence[Any]) -> None:
-        """So that a backward pass that saved one of them raises, as it does after torch's own work in place."""
-        written = itertools.compress(inputs, written_flags(self.operation, len(inputs)))
-        torch.autograd.graph.increment_version([tensor for tensor in written if tensor is not None])
 
     def _unpack(self, args: Sequence[Any]) -> tuple[tuple[Any, ...], Any]:
         inputs: list[Any] = []

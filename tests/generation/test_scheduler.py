@@ -31,12 +31,12 @@ def test_many_prompts_equal_generate(name, max_batch, in_flight):
     assert generator.stats.tokens_per_step > 1.5
 
 
-def test_prompts_are_dealt_evenly_among_their_passes(llama, monkeypatch):
+def test_a_pass_of_prompts_leaves_enough_for_the_next(llama, monkeypatch):
     passes, aim = [], engine.Batch.aim
     monkeypatch.setattr(prefiller, "_GROUP_TOKENS", 10 * 32)
     monkeypatch.setattr(engine.Batch, "aim", lambda *args: (passes.append(len(args[1])), aim(*args)))
-    assert_equals_generate(Generator(llama), prompts(*range(8, 30)), max_new_tokens=2)
-    assert passes == [8, 7, 7]
+    assert_equals_generate(Generator(llama), prompts(*range(4, 30)), max_new_tokens=2)
+    assert passes == [10, 8, 8]
 
 
 def test_finished_rows_are_refilled(llama):

@@ -84,7 +84,7 @@ def exact_rows(kind, x, weight, cos_sin, positions, eps=1e-6, interleaved=True, 
 def assert_stored(kind, after, before, inputs, scale=None, **options):
     """Each stored value is a nearest one to the exact result, but for float32's error. No other byte has changed.
 
-    A token with a slot but no position is stored as zeros.
+    A token with a slot but no position is stored as zeros, but for MLA's rotated keys, which are NaN.
     """
     x, weight, cos_sin, positions, slots = map(np.asarray, inputs)
     got, old = (token_bytes(np.asarray(cache), kind == "index_fp8") for cache in (after, before))
@@ -99,5 +99,8 @@ def assert_stored(kind, after, before, inputs, scale=None, **options):
         got, exact = got[:, :128].copy().view("float8_e4m3fn"), exact / scales
     else:
         got, exact = got.view(before.dtype), exact if scale is None else np.clip(exact / scale, -448, 448)
+    if kind == "mla":
+        assert np.isnan(got[~placed[stored], 512:]).all()
+        got[~placed[stored], 512:] = 0
     best, slack = np.abs(exact.astype(got.dtype).astype(float) - exact), 2e-6 * np.abs(exact).max(1, keepdims=True)
     assert (np.abs(got.astype(float) - exact) <= best + slack).all()

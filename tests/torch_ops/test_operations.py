@@ -155,6 +155,14 @@ def test_autograd_refuses_a_saved_tensor_that_was_written(where, backend):
     assert (residual == 3).all()
 
 
+def test_the_core_tells_autograd_too():
+    x, saved, factor = torch.ones(3, 2, 8, device="cuda" if torch.cuda.is_available() else "cpu").half()
+    loss = (factor.clone().requires_grad_() * (saved := saved.clone())).sum()
+    rk.add_rms_norm(x, x[0], residual=saved, device=x.device.type)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
 @pytest.mark.parametrize(
     ("change", "error", "message"),
     [

@@ -1,6 +1,5 @@
 """Getting admitted requests' texts into the cache with the least work."""
 
-import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -85,7 +84,7 @@ class Prefiller:
             self.batch.drafter.copy_page(original.pages[past.length // PAGE_SIZE], copy.pages[-1])
 
     def _groups(self, spans: Mapping[int, range], requests: Mapping[int, Request]) -> Iterator[list[int]]:
-        """The rows of each pass. No row is more than half padding, and like rows are dealt out evenly."""
+        """The rows of each pass. No row is more than half padding. A pass leaves enough for the next, if it can."""
         rows = sorted(spans, key=lambda row: -len(spans[row]))
         kinds = {row: self._kind(spans[row], requests[row]) for row in rows}
         least = _LEAST_GROUP if self.batch.target.captures_prompts else 1
@@ -96,12 +95,10 @@ class Prefiller:
                 for row in rows[: 1 if kind is None else None]
                 if count <= 2 * max(len(spans[row]), 32) and kinds[row] == kind
             ]
-            most = max(_GROUP_TOKENS // count, 1)
-            alike = alike if min(len(alike), most) >= least else rows[:1]
-            passes = -(-len(alike) // most)
-            ends = [-(-len(alike) * done // passes) for done in range(passes + 1)]
-            yield from (alike[first:end] for first, end in itertools.pairwise(ends))
-            rows = [row for row in rows if row not in alike]
+            most, spare = max(_GROUP_TOKENS // count, 1), len(alike) - least
+            group = alike[: spare if least <= spare < most < len(alike) else most]
+            yield (group := group if len(group) >= least else rows[:1])
+            rows = [row for row in rows if row not in group]
 
     def _kind(self, span: range, request: Request) -> object:
         """Spans of one kind can share a pass, and where the model is exact get the bits that each gets alone.

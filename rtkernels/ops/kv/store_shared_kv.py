@@ -58,8 +58,8 @@ def store_shared_kv(
     """Write `x` [..., 512] to `slots` of `cache` [pages, page_size, 512]: RMSNorm, then RoPE on the last 64.
 
     That is DeepSeek-V4's, for its window's tokens and its pooled entries alike. `x` and `cache` are both bfloat16, both
-    float16, or on the CPU float32. The rest is as in `store_mla_kv`, but that a NaN is stored as it is. Attend with
-    `exact=True`, which keeps it from other branches.
+    float16, or on the CPU float32. The rest is as in `store_mla_kv`, but that a NaN is stored as it is, as keys
+    are values here. Attending with `exact=True`, or to each node's own list, keeps other branches' bits.
     """
     options = Options(check_eps(eps), check_flag("interleaved", interleaved))
     run(OPERATION, (x, weight, cos_sin, positions, slots, cache), options, None, stream, device)

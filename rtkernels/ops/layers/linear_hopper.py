@@ -165,11 +165,12 @@ def _rows_ahead(weights: Sequence[Operand]) -> list[Operand]:
     every = -(-sum(one.layout.nbytes for one in weights) // _AHEAD_BYTES)
     if every <= 1:  # its own rings take that before their wait
         return []
-    sized = [(one, *one.shape, one.layout.dtype.itemsize) for one in weights]
-    return [
-        aligned(view(one, (-(-rows // every), columns * size), (every * one.layout.strides[0] * size, 1), "uint8"), 16)
-        for one, rows, columns, size in sized
-    ]
+
+    def as_bytes(one: Operand) -> Operand:
+        (rows, columns), size = one.shape, one.layout.dtype.itemsize
+        return view(one, (-(-rows // every), columns * size), (every * one.layout.strides[0] * size, 1), "uint8")
+
+    return [aligned(as_bytes(one), 16) for one in weights]
 
 
 def _maps(product: Product, box_features: int, box_halves: int, box_tokens: int) -> list[TensorMap | None]:

@@ -261,7 +261,7 @@ def rope_store_kv(
 
     The caches are [pages, page_size, kv_heads, D], of the same type or float8_e4m3fn. A negative slot is skipped.
 
-    A token whose position is outside `cos_sin` gets zeros for its query, key and value; in host arrays it is an error.
+    A token whose position is outside `cos_sin` gets a NaN key, and so NaN attention; in host arrays it is an error.
     """
     scales = check_scale("k_scale", k_scale), check_scale("v_scale", v_scale)
     options = Options(

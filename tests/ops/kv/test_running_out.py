@@ -123,7 +123,7 @@ def test_nodes_beyond_the_rope_table_leave_the_legal_ones_right(cuda, kind):
         return rk.tree_attention(rotated, *caches, table, 62, tree, scale=0.1, **where)
 
     ours, legal = attend(5, rk.to_device).numpy().astype("f"), attend(2, np.array, device="cpu").astype("f")
-    assert np.isfinite(ours).all()
+    assert np.isnan(ours[:, 2:]).all()
     np.testing.assert_allclose(ours[:, :2], legal[:, :2], atol=0.01)
 
 

@@ -127,12 +127,12 @@ def test_nan_stays_nan_in_its_own_row(device, kind):
 
 
 @each_kind
-def test_on_the_device_a_bad_position_stores_zeros_and_a_bad_slot_nothing(cuda, kind):
+def test_on_the_device_a_bad_position_spoils_its_row_and_a_bad_slot_nothing(cuda, kind):
     rng = np.random.default_rng(2)
     inputs, before = store_inputs(rng, kind, (11,), 16), empty_cache(rng, kind, 4, 4)
     inputs[3] = np.array([49, 0, 0, 0, 0, 0, 50, -1, 2**32, -(2**63), 0])
     inputs[4] = np.array([15, 16, 2**32 + 1, -(2**32) + 2, 2**63 - 1, -1, 3, 4, 5, 6, 0])
-    inputs[0][1:-1] = np.nan
+    inputs[0][1:-3] = np.nan
     cache = rk.to_device(before)
     store(kind, *map(rk.to_device, inputs), cache)
     assert_stored(kind, cache, before, inputs)

@@ -138,15 +138,16 @@ def test_in_place_on_one_projection_into_caches_that_lie_head_by_head(cuda):
     assert_same_bytes(both, before)
 
 
-def test_on_the_device_a_bad_position_stores_zeros_and_a_bad_slot_nothing(cuda):
+def test_on_the_device_a_bad_position_stores_a_nan_key_and_a_bad_slot_nothing(cuda):
     positions = np.array([3, 4, -1, 2**32 + 1, -(2**63), 0, 0, 0])
     slots = np.array([0, 1, 2, 3, 4, 8, 2**32 + 5, -(2**32) + 6])
     qkv = np.ones((3, 8, 1, 64), "bfloat16")
-    qkv[:, 1:5] = np.nan
+    qkv[:, 3:5] = np.nan
     caches, identity = rk.to_device(np.full((2, 2, 4, 1, 64), 7, "bfloat16")), np.repeat([[1, 0]] * 4, 32, 1)
     rotated = rk.rope_store_kv(*map(rk.to_device, (*qkv, identity.astype("f"), positions, slots)), *caches)
     assert (rotated.numpy().reshape(8, 64).T == [1, 0, 0, 0, 0, 1, 1, 1]).all()
-    assert (caches.numpy().reshape(2, 8, 64).swapaxes(1, 2) == [1, 0, 0, 0, 0, 7, 7, 7]).all()
+    wanted = np.repeat([[1, *[bad] * 4, 7, 7, 7] for bad in (np.nan, 0)], 64, 1)
+    np.testing.assert_array_equal(caches.numpy().reshape(2, -1).astype(float), wanted)
 
 
 def test_a_skipped_token_may_have_any_position(device):
