@@ -54,7 +54,7 @@ __device__ void convolve(const Conv<T>& args, int request, int node, int piece, 
 }
 
 template <class T, int kTaps, int kThreads>
-__global__ void __launch_bounds__(kThreads) conv(const __grid_constant__ Conv<T> args) {
+__global__ void __launch_bounds__(kThreads, 1) conv(const __grid_constant__ Conv<T> args) {
   const int node = blockIdx.x, piece = blockIdx.y * kThreads + threadIdx.x, request = blockIdx.z;
   if (node == 0 && piece < args.pieces) {
     const u32 slot = args.requests.slots.peek(request, 0);  // lint: allow

@@ -133,6 +133,9 @@ def _cache() -> Finding:
     folder = settings.cache_dir()
     places = [f"{len(list(cache.entries(place)))} entries in {place}" for place in (folder, *settings.prebuilt_dirs())]
     found = "; prebuilt: ".join(places) + ("; compiling is forbidden" if settings.compile_forbidden() else "")
+    if missing := next((place for place in settings.prebuilt_dirs() if not place.is_dir()), None):
+        state = "broken" if settings.compile_forbidden() else "absent"
+        return Finding(state, f"{found}; {missing} is no folder", "correct RTKERNELS_PREBUILT_DIRS")
     try:
         with tempfile.TemporaryFile(
             dir=next(place for place in (folder, *folder.absolute().parents) if place.exists())

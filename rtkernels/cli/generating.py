@@ -38,5 +38,5 @@ def check_arguments(args: argparse.Namespace, budgets: Iterable[int | str], *nee
     integer("--max-new-tokens", args.max_new_tokens, 1, 2**31 - 1)
     if missing := [name for name in ("torch", "transformers", *needed) if not importlib.util.find_spec(name)]:
         raise ValueError(
-            f'it needs {" and ".join(missing)}: install the generate extra, as with pip install ".[generate]"'
+            f'it needs {" and ".join(missing)}: install the generate extra, as with pip install "CHECKOUT[generate]"'
         )

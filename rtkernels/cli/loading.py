@@ -1,5 +1,6 @@
 """A model and its prompts, by name, for the commands."""
 
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -24,6 +25,8 @@ def choose_device(name: str | None) -> Any:
 
 def load_model(name: str, device: Any) -> tuple[Any, Any]:
     """The model and its tokenizer. Its `generate` gives one text as a tensor, and ends it at the EOS of either."""
+    if name.startswith((".", os.sep)) and not os.path.isdir(name):
+        raise ValueError(f"{name} is no folder; a model is a folder with a config.json, or a hub name")
     try:
         with compressed_experts():
             model = _language_model(name, lambda auto: auto.from_pretrained(name, dtype=_dtype(device)))

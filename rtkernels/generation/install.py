@@ -38,9 +38,9 @@ class InstalledGenerate:
         try:
             return self.ours(self.theirs, named)
         except (RefusedError, UnsupportedModelError) as error:
-            if any(map(kwargs.get, _ONLY_OURS)):
-                raise
             reason = str(error).partition(";")[0]
+            if name := next(filter(kwargs.get, _ONLY_OURS), None):
+                raise type(error)(f"{reason}, and transformers' own generate has no {name}") from None
             if held:
                 held.refused = True
         finally:

@@ -31,6 +31,12 @@ def test_it_describes_the_gpu_that_cuda_sees(doctor):
     assert "a small tree came out right" in checks["kernels"]["found"]
 
 
+def test_a_mistyped_prebuilt_folder_is_named(doctor, monkeypatch, tmp_path):
+    monkeypatch.setenv("RTKERNELS_PREBUILT_DIRS", str(tmp_path / "typo"))
+    cache = doctor()[1]["cache"]
+    assert cache["state"] == "absent" and "typo is no folder" in cache["found"]
+
+
 def test_it_fails_where_nothing_can_be_allocated(doctor, monkeypatch):
     def refuse(*_):
         return (cu.CUresult.CUDA_ERROR_NOT_SUPPORTED,)
