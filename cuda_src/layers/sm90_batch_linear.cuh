@@ -78,6 +78,7 @@ struct BatchBlock {
     for (int number = blockIdx.x; number < args.first_tile[kParts] * plan.token_tiles; number += gridDim.x) {
       const Tile tile = Tile::numbered<kTokens>(args, number, plan.token_tiles);
       const Box own = half_of(tile, rank), other = half_of(tile, 1 - rank);
+      const int token = tile.token < args.tokens ? tile.token : 0;  // for an empty tile, as TMA is slow to make zeros
 #pragma unroll 1
       for (int k = 0; k < args.depth; k += kDepth, ring.advance()) {
         Slot& slot = slots[ring.slot];
@@ -91,7 +92,7 @@ struct BatchBlock {
           own.map.load(place(rank), k, own.feature, own.half, 0, landed, policy);
           other.map.load(place(1 - rank), k, other.feature, other.half, 0, landed, policy);
         }
-        x.load(shared_address(slot.x), k, tile.token, 0, 0, landed, policy);
+        x.load(shared_address(slot.x), k, token, 0, 0, landed, policy);
       }
     }
     pdl_trigger();

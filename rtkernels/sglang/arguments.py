@@ -22,7 +22,10 @@ _PLAIN = ("triton", "flashinfer", "fa3", "fa4", "flashmla", "trtllm_mha", "trtll
 def before_the_first_step(server_args: Any, step: Callable[[Any], None]) -> None:
     if _verifies_alone(server_args):
         require_support()
-        declare_resolution(server_args, BACKEND, attention_backend=None, speculative_attention_mode="decode")
+        # Once one phase has a backend, SGLang chooses none for some models, such as gpt-oss, and then refuses them.
+        all_named = server_args.prefill_attention_backend and server_args.speculative_draft_attention_backend
+        rest = "triton" if all_named else None
+        declare_resolution(server_args, BACKEND, attention_backend=rest, speculative_attention_mode="decode")
         if server_args.speculative_draft_attention_backend == BACKEND:
             declare_resolution(server_args, BACKEND, speculative_draft_attention_backend=None)
     elif fields := _fields_that_name_us(server_args):

@@ -51,7 +51,8 @@ def _layer(kind: str, targets: Sequence[float | None], with_peer: bool) -> Itera
 def _check_first_rows(x: Tensor, weight: Quantized, kind: str) -> None:
     rows = Quantized(weight.values[:GROUP], weight.scales[: GROUP * len(weight.scales) // len(weight.values)])
     wanted = rkt.quantized_linear(x.cpu(), _moved(rows, Tensor.cpu))
-    check(torch.allclose(rkt.quantized_linear(x, weight)[:, :GROUP].cpu(), wanted, 2**-6, 2**-7), f"{kind} linear")
+    slack = 2**-6 * float(wanted.std())  # the reference rounds each weight, which Hopper doesn't in fp8
+    check(torch.allclose(rkt.quantized_linear(x, weight)[:, :GROUP].cpu(), wanted, 2**-6, slack), f"{kind} linear")
 
 
 def _torchs_product(kind: str, x: Tensor, rows: int) -> Callable[[], Any]:

@@ -143,9 +143,7 @@ class _BatchTiling(NamedTuple):
         token_tiles = -(-product.tokens // (_BATCH_TOKENS * ranks)) * ranks
         tiles = count_tiles(product.widths, rows // product.halves) * token_tiles
         blocks = min(tiles, device.sm_count // ranks * ranks)
-        has_an_empty_tile = product.tokens <= (token_tiles - 1) * _BATCH_TOKENS  # whose pair then takes twice as long
-        cost = -(-tiles // blocks) * _BATCH_COSTS[rows, ranks] * (1 + has_an_empty_tile)
-        return cls(rows, ranks, token_tiles, blocks, cost)
+        return cls(rows, ranks, token_tiles, blocks, -(-tiles // blocks) * _BATCH_COSTS[rows, ranks])
 
 
 def _batch_step(product: Product, shares: int, device: Device) -> Step:

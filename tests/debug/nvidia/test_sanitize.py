@@ -190,7 +190,11 @@ class TestOnTheGpu:
         status, report = as_json("sanitize", "--tool", tool, "--", *bug(name))
         (finding,) = report["findings"]
         assert (status, finding["kernel"]) == (1, kernel) and problem in finding["problem"]
-        assert [line_of(BUGS / f"{name}.cuh")] in [each["stack"] for each in finding["accesses"] if each["thread"]]
+        stacks = [each["stack"] for each in finding["accesses"] if each["thread"]]
+        if tool == "synccheck":  # which may name either of the barriers that the threads are split between
+            assert {line["source"].partition(";")[0] for (line,) in stacks} == {"__syncthreads()"}
+        else:
+            assert [line_of(BUGS / f"{name}.cuh")] in stacks
 
     @pytest.mark.parametrize(("name", "tool"), [planted[:2] for planted in PLANTED])
     def test_its_twin_is_clean(self, name, tool):
