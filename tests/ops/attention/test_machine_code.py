@@ -67,6 +67,7 @@ def test_operands_in_registers_last_from_tile_to_tile(name):
         for after, _ in _successors(listing, kernel, at, ()):
             before[after].append(at)
     writes = [written(one) for one in code]
+    made_anew = {"F2FP", "MOV", "IMAD", *["LDG"] * name.startswith("index")}  # whose operands are keys, as loaded
 
     def last_writers(at, register):
         pending, seen = [at], set()
@@ -82,5 +83,5 @@ def test_operands_in_registers_last_from_tile_to_tile(name):
         if one.name == "HGMMA" and (a := re.match(r"R\d+, R(\d+)", one.operands)):
             for register in range(int(a[1]), int(a[1]) + 4):
                 writers = set(last_writers(at, register))
-                is_query, is_weight = writers == {"LDSM"}, writers and writers <= {"F2FP", "MOV", "IMAD"}
+                is_query, is_weight = writers == {"LDSM"}, writers and writers <= made_anew
                 assert is_query or is_weight, f"R{register} of {one.opcode} {one.operands} comes from {writers}"
