@@ -6,6 +6,8 @@ import pytest
 
 from rtkernels.debug.nvidia.sanitize import TOOLS, read_report
 from tests.debug.commands import BUGS, RECORDINGS, as_json, bug, line_of, needs, stand_in, start
+from tests.debug.workload import PARTS
+from tests.ops.layers.workload import MATMUL_LAUNCHES
 from tests.support import python
 
 WORKLOAD = [sys.executable, "-m", "tests.debug.workload"]
@@ -253,7 +255,15 @@ runpy.run_module("examples.bugs.shared_race", None, "__main__")"""
         )
         assert "shared_race.cuh:8" in output and "1 finding; the command exited with status 7" in output
 
-    @pytest.mark.parametrize("tool", TOOLS)
+    @pytest.mark.parametrize("part", [part.__name__ for part in PARTS])
+    def test_no_kernel_has_a_race(self, part):
+        """racecheck keeps about 1 GB for each launch of a matmul, so those go 25 at a time."""
+        firsts = range(0, MATMUL_LAUNCHES.get(part, 0), 25)
+        for window in [[f"--option=--launch-skip={first}", "--option=--launch-count=25"] for first in firsts] or [[]]:
+            result = python("-m", "rtkernels", "sanitize", "--tool", "racecheck", *window, "--", *WORKLOAD, part)
+            assert result.returncode == 0 and result.stdout.endswith("racecheck: 0 findings\n"), result.stdout
+
+    @pytest.mark.parametrize("tool", [tool for tool in TOOLS if tool != "racecheck"])
     def test_every_kernel_and_a_whole_step_are_clean(self, tool):
         result = python("-m", "rtkernels", "sanitize", "--tool", tool, "--", *WORKLOAD)
         clean = f"never launched: []\n{tool}: 0 findings\n"

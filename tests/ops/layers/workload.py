@@ -63,3 +63,5 @@ def quantized_linear():
 
 
 PARTS = (layers, linear, quantized_linear)
+MATMUL_LAUNCHES = {"linear": 120, "quantized_linear": 270}
+"""Of those parts, on Hopper."""
