@@ -5,26 +5,27 @@
 //           A "token" may be an entry for 2^rate_bits of them, stored as pool_entries says. With no q, all scores are 0
 //   out     slots [B, nodes, k], in the order of the text and then -1; lasts [B, nodes], their count less one
 //   launch  index_scores: (any, groups of 2^node_bits nodes, B) blocks of eight warps. take_best: (nodes, B) blocks
+//   fp8     with such keys, each head's query is rounded to e4m3 too, by a scale that is a power of two
 //   order   a score is summed in one order, wherever its token and its node lie
 //   ties    go to the earlier token
 //   bad     a head's NaN counts as 0. A token on no page of the cache has a key of zeros, and the slot -1
 //   PDL     neither touches global memory before its wait. take_best writes a table, so it doesn't trigger
 //
 // A warp keeps one node's queries in registers, as the rows of its products, so the heads are summed at once. Only one
-// number for each node and token reaches memory: the score as an integer key, or 0 where the node doesn't see it.
+// number for each node and token reaches memory: the score as an integer key. take_best applies the tree's mask.
 #pragma once
 
 #include <rtkernels/pdl.cuh>
 
-#include "../common/fp8.cuh"
 #include "../common/mma.cuh"
 #include "../kv/pages.cuh"
+#include "index_rows.cuh"
 #include "mask.cuh"
 #include "shortlist.cuh"
 
 namespace rtkernels::attention {
 
-constexpr int kIndexWidth = 128, kIndexTile = 64, kIndexWarps = 8, kHeadTiles = 4;
+constexpr int kIndexTile = 64, kIndexWarps = 8, kHeadTiles = 4;
 
 struct Selection {
   Array<const bf16> q;
@@ -45,67 +46,34 @@ struct Selection {
     return table.find(kv::IndexRow(table.pages, request), 0, token);
   }
 
-  // `end` is that of the request's tokens.
-  __device__ u32 key_of(int request, int node, int token, int prefix, int end, float score) const {
-    const int other = token - prefix;
-    const bool seen = other < 0 || (token < end && other <= node &&
-                                    (!mask.data || mask.at(request, node)[other / 32] >> other % 32 & 1));
-    return seen ? logits::key_of<float>(__float_as_uint(score)) : 0;
+  template <class Stored>
+  __device__ QuarterRow<Stored> index_key(int request, int token) const {
+    const kv::Place place = place_of(request, token);
+    QuarterRow<Stored> key;
+    if (!place.within(pages)) return key;
+    key.load_key(cache.at(place.page, place.offset));
+    if (key.kFp8)
+      key.scale = reinterpret_cast<const float*>(cache.at(place.page) + (kIndexWidth << table.page_bits))[place.offset];
+    return key;
   }
 };
 
-// A thread's quarter of a key, on its way from the cache to a tile.
-template <class Stored>
-struct QuarterKey {
-  static constexpr bool kFp8 = sizeof(Stored) == 1;
-  u32 words[8 * sizeof(Stored)];
-  float scale;
+__device__ inline u32 rank_of(float score) { return logits::key_of<float>(__float_as_uint(score)); }
 
-  __device__ void load(const Selection& args, int request, int token) {
-    const kv::Place place = args.place_of(request, token);
-    *this = {{}, 1};
-    if (!place.within(args.pages)) return;
-    const u8* row = args.cache.at(place.page, place.offset) + threadIdx.x % 4 * sizeof(words);
-    if constexpr (kFp8) {  // its pages are aligned only to 4 bytes
-#pragma unroll
-      for (int i = 0; i < 8; ++i) words[i] = reinterpret_cast<const u32*>(row)[i];
-      scale = reinterpret_cast<const float*>(args.cache.at(place.page) +
-                                             (kIndexWidth << args.table.page_bits))[place.offset];
-      scale *= fp8::kWidenedUnit;
-    } else {
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const uint4 piece = reinterpret_cast<const uint4*>(row)[i];
-        words[4 * i] = piece.x, words[4 * i + 1] = piece.y, words[4 * i + 2] = piece.z, words[4 * i + 3] = piece.w;
-      }
-    }
-  }
-
-  // Eight of its values, in bf16.
-  __device__ uint4 piece(int i) const {
-    if constexpr (kFp8) {
-      const auto narrow = [](u32 pair) { return bf16::pack(fp16::low(pair), fp16::high(pair)); };
-      const uint4 wide = fp8::widen(words[2 * i], words[2 * i + 1]);
-      return {narrow(wide.x), narrow(wide.y), narrow(wide.z), narrow(wide.w)};
-    } else {
-      return {words[4 * i], words[4 * i + 1], words[4 * i + 2], words[4 * i + 3]};
-    }
-  }
-};
-
-// A lane has every fourth piece of a row, of the queries and of the keys alike. Any order of a product's terms serves.
 struct IndexQueries {
   uint4 pieces[kHeadTiles][2][4];
   float weights[kHeadTiles][2];
 
-  __device__ IndexQueries(const Selection& args, int request, int node) {
+  template <class Stored>
+  __device__ IndexQueries(const Selection& args, int request, int node, Stored) {
 #pragma unroll
     for (int i = 0; i < 2 * kHeadTiles; ++i) {
       const int head = 8 * i + lane_id() / 4;
-      const uint4* row = reinterpret_cast<const uint4*>(args.q.at(request, node, head)) + lane_id() % 4;
-      weights[i / 2][i % 2] = head < args.heads ? args.weights.at(request, node)[head] : 0;
+      QuarterRow<Stored> query;
+      query.load_query(args.q.at(request, node, head), head < args.heads);
+      weights[i / 2][i % 2] = head < args.heads ? args.weights.at(request, node)[head] * query.widened_scale() : 0;
 #pragma unroll
-      for (int j = 0; j < 4; ++j) pieces[i / 2][i % 2][j] = head < args.heads ? row[4 * j] : uint4{};
+      for (int j = 0; j < 4; ++j) pieces[i / 2][i % 2][j] = query.widened(j);
     }
   }
 
@@ -151,18 +119,17 @@ __global__ void __launch_bounds__(kIndexWarps* kWarp, 1) index_scores(const __gr
   const int end = min(prefix + size, args.room()), step = gridDim.x * kIndexTile, copied = threadIdx.x / 4;
   int first = blockIdx.x * kIndexTile;
   if (first_node >= size || first >= end) return;
-  const IndexQueries queries(args, request, min(node, size - 1));
-  QuarterKey<Stored> coming;
-  coming.load(args, request, first + copied);
+  const IndexQueries queries(args, request, min(node, size - 1), Stored{});
+  auto coming = args.index_key<Stored>(request, first + copied);
 
 #pragma unroll 1
   for (; first < end; first += step) {
     __syncthreads();
 #pragma unroll
-    for (int i = 0; i < 4; ++i) tile.keys[copied][threadIdx.x % 4 * 4 + i] = coming.piece(i);
-    if (threadIdx.x % 4 == 0) tile.scales[copied] = coming.scale;
+    for (int i = 0; i < 4; ++i) tile.keys[copied][4 * i + threadIdx.x % 4] = coming.widened(i);
+    if (threadIdx.x % 4 == 0) tile.scales[copied] = coming.widened_scale();
     __syncthreads();
-    if (first + step < end) coming.load(args, request, first + step + copied);
+    if (first + step < end) coming = args.index_key<Stored>(request, first + step + copied);
     if (node >= size) continue;
 
 #pragma unroll 1
@@ -172,7 +139,7 @@ __global__ void __launch_bounds__(kIndexWarps* kWarp, 1) index_scores(const __gr
       if (lane_id() >= 8) continue;
       const int mine = row + lane_id() % 4 * 2 + lane_id() / 4;
       const float score = (lane_id() < 4 ? scores[0] : scores[1]) * tile.scales[mine];
-      args.keys.at(request, node)[first + mine] = args.key_of(request, node, first + mine, prefix, end, score);
+      args.keys.at(request, node)[first + mine] = rank_of(score);
     }
   }
 }
@@ -207,15 +174,19 @@ __global__ void __launch_bounds__(kThreads) take_best(const __grid_constant__ Se
     });
   }
 
-  // Only a node that ends a group has an entry. A chain's lie together.
+  // After the prefix it sees its own path. Only a node that ends a group has an entry, and a chain's lie together.
   u32* keys = args.keys.at(request, node);
-  if (args.rate_bits) {
-    block_for<kThreads>(prefix, end, [&](int token) {
-      if (args.mask.data ? (open + depth_of(token - prefix) + 1) % rate != 0 : token >= seen) keys[token] = 0;
-    });
-    __syncthreads();
-  }
-  shortlist.select(keys, ceil_div(end, logits::kPack), count, slots);
+  const int packs = ceil_div(end, logits::kPack);
+  const auto sees = [&](int other) {
+    if (!args.mask.data) return prefix + other < seen;
+    return (args.mask.at(request, node)[other / 32] >> other % 32 & 1) &&
+           (rate == 1 || (open + depth_of(other) + 1) % rate == 0);
+  };
+  block_for<kThreads>(prefix, packs * logits::kPack, [&](int token) {
+    if (token >= end || !sees(token - prefix)) keys[token] = 0;
+  });
+  __syncthreads();
+  shortlist.select(keys, packs, count, slots);
   __syncthreads();
 #pragma unroll 2
   for (int i = threadIdx.x; i < count; i += kThreads) slots[i] = slot_of(slots[i]);

@@ -1,7 +1,8 @@
-// A block finds the k greatest of very many keys, as RadixSelect does, but mostly reads them twice and not six times.
+// A block finds the k greatest of very many keys, as RadixSelect does, but mostly reads them once and not six times.
 //
-// A histogram of their top bits gives a floor that at least k reach. Those that do go to shared memory, and are chosen
-// among there. If they are too many, the next bits raise the floor. If they still are, RadixSelect reads them all.
+// A histogram of a sample's top bits gives a floor that a few more than k should reach. Those that do go to shared
+// memory, and are chosen among there. If the sample misled, all the keys give the floor. If even then too many reach
+// it, RadixSelect reads them all. The result is the same in each case.
 #pragma once
 
 #include "../logits/radix_select.cuh"
@@ -13,6 +14,7 @@ template <int kThreads>
 class Shortlist {
   using Keys = logits::Pack<float>;
   static constexpr int kPack = logits::kPack, kRoom = kThreads * kPack, kDigitBits = 12, kBins = 1 << kDigitBits;
+  static constexpr int kRun = 32 / kPack;  // packs whose marks fill a word
   static_assert(kBins == 4 * kThreads);
 
   // `above` keys exceed every key of the floor's bin, and `reach` aren't below the floor.
@@ -24,6 +26,7 @@ class Shortlist {
   alignas(16) int histogram[kBins];  // bin 0 counts the greatest digit
   alignas(32) u32 listed[kRoom];
   int indices[kRoom];
+  u32 marks[kThreads];  // a bit for each key of one round of list()
   logits::RadixSelect<float, kThreads> radix;
   int totals[2][kThreads / kWarp];
   Floor found;
@@ -31,43 +34,49 @@ class Shortlist {
  public:
   __device__ void clear() {
     reinterpret_cast<uint4*>(histogram)[threadIdx.x] = {};
-    block_for<kThreads>(0, kRoom / 4, [&](int i) { reinterpret_cast<uint4*>(listed)[i] = {}; });
     radix.clear();
   }
 
   // Leaves their indices in `chosen`, in order.
   __device__ void select(const u32* all, int packs, int k, int* chosen) {
     const Keys* keys = reinterpret_cast<const Keys*>(all);
-    Floor floor = {0, 0, packs * kPack};
+    bool fits = false;
 #pragma unroll 1
-    for (int shift = 32 - kDigitBits; shift >= 0 && floor.reach > kRoom; shift -= kDigitBits)
-      floor = raise(floor, shift, keys, packs, k);
-    const bool fits = floor.reach <= kRoom && floor.reach < packs * kPack;
-    if (fits) {
-      list(floor.key, keys, packs);
-      keys = reinterpret_cast<const Keys*>(listed), packs = ceil_div(floor.reach, kPack);
+    for (int stride = ceil_div(packs, kThreads); packs > kThreads && k <= kRoom; stride = 1) {
+      const int wanted = stride == 1 ? k : min((k + k / 4) / stride + 32, kRoom / 2);
+      const int count = list(floor_of({keys, packs / stride, stride}, wanted), keys, packs);
+      if ((fits = k <= count && count <= kRoom)) {
+        keys = reinterpret_cast<const Keys*>(listed), packs = ceil_div(count, kPack);
+#pragma unroll 4
+        for (int i = threadIdx.x; i < packs * kPack; i += kThreads) listed[i] = i < count ? all[indices[i]] : 0;
+        __syncthreads();
+      }
+      if (stride == 1) break;
     }
     radix.run(keys, packs, k, [&](int place, int index) { chosen[place] = fits ? indices[index] : index; });
   }
 
  private:
-  // Calls visit(pack, at) in all threads, while the next packs are on their way. Those past the end are zeros.
-  template <class Visit>
-  __device__ static void walk(const Keys* keys, int packs, Visit visit) {
-    const auto load = [&](int at) { return at < packs ? Keys::load(keys + at) : Keys{}; };
-    Keys next = load(threadIdx.x);
+  // Every stride-th pack.
+  struct Sample {
+    const Keys* keys;
+    int packs, stride;
+  };
+
+  // A key that at least `wanted` of the sample reach, and if it can be, few enough for the list.
+  __device__ u32 floor_of(const Sample& sample, int wanted) {
+    Floor floor = {0, 0, kRoom + 1};
 #pragma unroll 1
-    for (int first = 0; first < packs; first += kThreads) {
-      const Keys pack = next;
-      next = load(first + kThreads + threadIdx.x);
-      visit(pack, first + int(threadIdx.x));
-    }
+    for (int shift = 32 - kDigitBits; shift >= 0 && floor.reach > kRoom * 3 / 4 / sample.stride; shift -= kDigitBits)
+      floor = raise(floor, shift, sample, wanted);
+    return floor.key;
   }
 
   // By the digit at `shift`, among the keys of the floor's bin.
-  __device__ Floor raise(Floor floor, int shift, const Keys* keys, int packs, int k) {
+  __device__ Floor raise(Floor floor, int shift, const Sample& sample, int k) {
     const u32 greatest = floor.key >> shift | kBins - 1;
-    walk(keys, packs, [&](const Keys& pack, int) {
+    block_for<kThreads>(0, sample.packs, [&](int at) {
+      const Keys pack = Keys::load(sample.keys + at * sample.stride);
 #pragma unroll
       for (int i = 0; i < kPack; ++i)
         if (const u32 bin = greatest - (pack.bits(i) >> shift); bin < kBins) atomicAdd(&histogram[bin], 1);
@@ -87,18 +96,29 @@ class Shortlist {
     return found;
   }
 
-  __device__ void list(u32 floor, const Keys* keys, int packs) {
+  // Counts the keys that reach the floor, and leaves their indices if there is room.
+  __device__ int list(u32 floor, const Keys* keys, int packs) {
     int count = 0;
-    walk(keys, packs, [&](const Keys& pack, int at) {
-      const u32 reaching = logits::mask_of([&](int i) { return pack.bits(i) >= floor; });
-      int* sums = totals[at / kThreads % 2];
-      int place = count + block_exclusive_sum(__popc(reaching), sums);
-      count += __reduce_add_sync(kAllLanes, sums[lane_id()]);
+#pragma unroll 1
+    for (int round = 0; round * kThreads * kRun < packs && count <= kRoom; ++round) {
+      const int own = warp_id() * kWarp * kRun + lane_id(), first = round * kThreads * kRun;
+      Keys loaded[kRun];
 #pragma unroll
-      for (int i = 0; i < kPack; ++i)
-        if (reaching >> i & 1) listed[place] = pack.bits(i), indices[place++] = at * kPack + i;
-    });
+      for (int j = 0; j < kRun; ++j) loaded[j] = Keys::load(keys + min(first + own + j * kWarp, packs - 1));
+#pragma unroll
+      for (int j = 0; j < kRun; ++j) {
+        const u32 reaching = logits::mask_of([&](int i) { return loaded[j].bits(i) >= floor; });
+        reinterpret_cast<u8*>(marks)[own + j * kWarp] = first + own + j * kWarp < packs ? reaching : 0;
+      }
+      __syncwarp();
+      const u32 reaching = marks[threadIdx.x];
+      int place = count + block_exclusive_sum(__popc(reaching), totals[round % 2]);
+      count += __reduce_add_sync(kAllLanes, totals[round % 2][lane_id()]);
+      if (count <= kRoom)
+        logits::for_each_bit(reaching, [&](int i) { indices[place++] = (first + threadIdx.x * kRun) * kPack + i; });
+    }
     __syncthreads();
+    return count;
   }
 };
 

@@ -3,6 +3,7 @@
 #ifndef RTKERNELS_SM90_PTX_CUH  // the CPU emulator defines this, and brings its own
 #define RTKERNELS_SM90_PTX_CUH
 
+#include "fp8.cuh"
 #include "mma.cuh"
 
 namespace rtkernels {
@@ -213,11 +214,21 @@ template <int>
 struct Columns {};
 RTKERNELS_WGMMAS(bf16, "bf16")
 RTKERNELS_WGMMAS(fp16, "f16")
+
+template <bool kTransposed>
+__device__ void wgmma_instruction(fp8, Columns<128>, float* sum, const u32 (&a)[4], u64 b, bool add) {
+  static_assert(!kTransposed);
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %69, 0;"
+               "wgmma.mma_async.sync.aligned.m64n128k32.f32.e4m3.e4m3 {" RTKERNELS_64_OPERANDS
+               "}, {%64, %65, %66, %67}, %68, p, 1, 1; }"
+               : RTKERNELS_SUM64(0) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int(add)));
+}
 // clang-format on
 
 // sum[64 x kN] (+)= a[64 x 16] b[16 x kN], for a kN that is listed above. Warp w of the warpgroup holds rows 16 w
 // to 16 w + 15 of `sum`, each 8 columns laid out as in mma(). `a` is such rows in registers, or a descriptor. `b` lies
 // in shared memory as kN rows of 16, as keys do, or if kTransposed, as 16 rows of kN, as values do.
+// fp8 has 32 terms in the same bytes, and its sums keep only about 14 bits.
 template <class T, int kN, bool kTransposed, class A>
 __device__ void wgmma(float* sum, const A& a, u64 b, bool add = true) {
   wgmma_instruction<kTransposed>(T{}, Columns<kN>{}, sum, a, b, add);

@@ -1,8 +1,9 @@
 """Sparse attention: the entries that are pooled along each branch, those that each node is given, and their merge."""
 
+import ml_dtypes
 import numpy as np
 
-from rtkernels.reference.kv import Array, find_slots, page_size_of, read_index_keys
+from rtkernels.reference.kv import FP8_MAX, Array, find_slots, page_size_of, read_index_keys
 
 
 @np.errstate(all="ignore")
@@ -20,6 +21,8 @@ def select_tokens(
     rate: int,
 ) -> list[Array]:
     page_size = page_size_of(cache.shape, "index_fp8" if cache.dtype == np.uint8 else "rows")
+    if q is not None and cache.dtype == np.uint8:
+        q = _rounded_to_fp8(q.astype(np.float32))
     slots, lasts = np.full((len(sizes), nodes, k), -1, np.int32), np.full((len(sizes), nodes), -1, np.int32)
     for b in np.flatnonzero(prefix_lens >= 0).tolist():
         (prefix, open_tokens), size = divmod(int(prefix_lens[b]), rate), min(int(sizes[b]), nodes)
@@ -74,6 +77,11 @@ def merge_attention(o: Array, lse: Array, other_o: Array, other_lse: Array) -> A
     lead = np.where(lse == other_lse, 0, other_lse.astype(np.float64) - lse)[..., None]
     merged = o.astype(np.float64) / (1 + np.exp(lead)) + other_o.astype(np.float64) / (1 + np.exp(-lead))
     return np.asarray(merged.astype(o.dtype))
+
+
+def _rounded_to_fp8(q: Array) -> Array:
+    scales = 2 ** np.ceil(np.log2(np.maximum(np.abs(q).max(-1, keepdims=True), np.float32(1e-4)) / FP8_MAX))
+    return np.asarray((q / scales).astype(ml_dtypes.float8_e4m3fn).astype(np.float32) * scales)
 
 
 def _path(mask: Array | None, b: int, node: int) -> Array:

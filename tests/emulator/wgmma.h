@@ -4,13 +4,14 @@
 
 namespace emulator {
 
-// sum[64 x columns] (+)= a[64 x 16] b, as one thread sees it.
+// sum[64 x columns] (+)= a[64 x 16] b, as one thread sees it. In fp8, each of the 16 is a pair of values.
 struct Product {
   float* sum;
   int columns;
   const unsigned* a_registers;  // or null, and then `a` describes it
   unsigned long long a, b;
   bool b_is_transposed, add;
+  int parts;
   float (*to_float)(unsigned);
 };
 
@@ -65,18 +66,21 @@ inline void multiply(const Batch& batch) {
   const unsigned short* next = operands.data();
   for (size_t index = 0; index < batch.products[0].size(); ++index) {
     const Product& product = batch.products[0][index];
-    float a[16][16];
+    float a[16][2][16];
     for (int row = 0; row < 16; ++row) {
       for (int k = 0; k < 16; ++k) {
         const unsigned* held = batch.products[row % 8 * 4 + k % 8 / 2][index].a_registers;
-        a[k][row] = product.to_float(held ? held[row / 8 + k / 8 * 2] >> k % 2 * 16 : *next++);
+        const unsigned bits = held ? held[row / 8 + k / 8 * 2] >> k % 2 * 16 : *next++;
+        for (int part = 0; part < product.parts; ++part) a[k][part][row] = product.to_float(bits >> 8 * part);
       }
     }
     for (int column = 0; column < product.columns; ++column) {
       float dots[16] = {};
-      for (int k = 0; k < 16; ++k) {
-        const float b = product.to_float(*next++);
-        for (int row = 0; row < 16; ++row) dots[row] += a[k][row] * b;
+      for (int k = 0; k < 16; ++k, ++next) {
+        for (int part = 0; part < product.parts; ++part) {
+          const float b = product.to_float(*next >> 8 * part);
+          for (int row = 0; row < 16; ++row) dots[row] += a[k][part][row] * b;
+        }
       }
       for (int row = 0; row < 16; ++row) {
         float* held = batch.products[row % 8 * 4 + column % 8 / 2][index].sum;
@@ -109,6 +113,14 @@ void finish_batches() {
 
 namespace rtkernels {
 
+template <class T>
+float first_of(unsigned bits) {
+  if constexpr (sizeof(T) == 1)
+    return fp16::low(T::widen(bits).x) * T::kWidenedUnit;
+  else
+    return T::low(bits);
+}
+
 inline void pin(auto&) {}
 
 inline void wgmma_begin(auto&...) {
@@ -123,13 +135,14 @@ inline void wgmma_wait_for_earlier() { emulator::once_a_warp(emulator::finish_ba
 
 template <class T, int kN, bool kTransposed>
 void wgmma(float* sum, const unsigned (&a)[4], unsigned long long b, bool add = true) {
-  emulator::uncommitted[emulator::rank][emulator::current].push_back({sum, kN, a, 0, b, kTransposed, add, T::low});
+  emulator::uncommitted[emulator::rank][emulator::current].push_back(
+      {sum, kN, a, 0, b, kTransposed, add, 2 / sizeof(T), first_of<T>});
 }
 
 template <class T, int kN, bool kTransposed>
 void wgmma(float* sum, unsigned long long a, unsigned long long b, bool add = true) {
   emulator::uncommitted[emulator::rank][emulator::current].push_back(
-      {sum, kN, nullptr, a, b, kTransposed, add, T::low});
+      {sum, kN, nullptr, a, b, kTransposed, add, 2 / sizeof(T), first_of<T>});
 }
 
 }  // namespace rtkernels

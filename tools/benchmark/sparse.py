@@ -17,7 +17,7 @@ SHARES = {32768: 1, 131072: 0.5}
 
 
 def rows(peers: Peers) -> Iterator[Row]:
-    yield from map(_row, SHARES)
+    yield from (_row(prefix, fp8) for fp8 in (True, False) for prefix in SHARES)
     yield _compressed(32768)
 
 
@@ -30,7 +30,7 @@ def _compressed(prefix: int, heads: int = 64, top_k: int = 512) -> Row:
     return Row("DeepSeek-V4: pool, index, select and attend", case, device_us(layer.verify, 5), floor=floor)
 
 
-def _row(prefix: int) -> Row:
+def _row(prefix: int, fp8: bool) -> Row:
     """Several layers' caches take turns, so that none stays in L2."""
     pages, lengths = (prefix + NODES) // PAGE_SIZE + 1, torch.tensor([prefix]).cuda()
     table = torch.randperm(pages)[None].cuda()
@@ -38,10 +38,14 @@ def _row(prefix: int) -> Row:
     roots = rkt.tree_from_parents(*[torch.full((NODES, 1), -1).cuda()] * 2)
     latents, keys = (torch.randn(LAYERS, pages, PAGE_SIZE, width, device="cuda").bfloat16() for width in (576, 128))
     q, index_q = (torch.randn(1, NODES, *shape).bfloat16().cuda() for shape in ((HEADS, 576), (INDEX_HEADS, 128)))
-    weights = torch.randn(1, NODES, INDEX_HEADS).cuda()
+    weights, cache = torch.randn(1, NODES, INDEX_HEADS).cuda(), keys
+    if fp8:  # the check below then has the values that are multiplied
+        keys, index_q = keys.to(torch.float8_e4m3fn), (64 * index_q).to(torch.float8_e4m3fn).bfloat16()
+        scales = torch.ones(LAYERS, pages, PAGE_SIZE, device="cuda")
+        cache = torch.cat([keys.flatten(2).view(torch.uint8), scales.view(torch.uint8)], -1)
 
     def select(layer: int) -> Any:
-        return rkt.select_tokens(index_q, weights, keys[layer], table, lengths, tree, TOP_K)
+        return rkt.select_tokens(index_q, weights, cache[layer], table, lengths, tree, TOP_K)
 
     def sparse(layer: int, exact: bool = False) -> Any:
         (slots,), (lasts,) = select(layer)
@@ -51,7 +55,7 @@ def _row(prefix: int) -> Row:
     def dense(layer: int, exact: bool = False) -> Any:
         return rkt.tree_mla_attention(q, latents[layer], table, lengths, tree, scale=0.07, exact=exact)
 
-    text = keys[0, table[0]].flatten(0, 1)[: prefix + 1].float()
+    text = keys[0].float()[table[0]].flatten(0, 1)[: prefix + 1]
     best = ((text @ index_q[0, 0].float().T).relu() @ weights[0, 0]).topk(TOP_K).indices
     wanted, got = table[0, best // PAGE_SIZE] * PAGE_SIZE + best % PAGE_SIZE, select(0)[0][0, 0].long()
     chosen = latents[0].flatten(0, 1)[got].float()
@@ -66,6 +70,5 @@ def _row(prefix: int) -> Row:
     peers = {"dense": time(dense), "select_tokens alone": time(select)}
     peers |= {"exact": time(sparse, True), "dense, exact": time(dense, True)}
     target = SHARES[prefix] * peers["dense"]
-    return Row(
-        "index, select and attend", f"{NODES} nodes, {prefix // 1024}k", time(sparse), target=target, peers=peers
-    )
+    case = f"{NODES} nodes, {prefix // 1024}k, {'fp8' if fp8 else 'bf16'} keys"
+    return Row("index, select and attend", case, time(sparse), target=target, peers=peers)

@@ -42,18 +42,19 @@ from rtkernels.runtime.device import Device
 
 MAX_HEADS, MAX_K, MAX_TOKENS = 64, 1 << 16, 1 << 30
 
-_FILE, _TILE, _WARPS = "attention/select_tokens.cuh", 64, 8
+_FILE, _HOPPER_FILE, _TILE, _WARPS = "attention/select_tokens.cuh", "attention/sm90_index_scores.cuh", 64, 8
+_ROOM, _FP8_NODES = 132 << 10, 16
 _STORED = {"bfloat16": "rtkernels::bf16", "uint8": "rtkernels::fp8"}
 _SCORES = {
     dtype: Variant(_FILE, f"index_scores<{name}, {21 << 10}>", 32 * _WARPS, 21 << 10) for dtype, name in _STORED.items()
 }
 HOPPER_SCORES = {
     dtype: Variant(
-        "attention/sm90_index_scores.cuh", f"sm90_index_scores<{name}, {130 << 10}>", 384, 130 << 10, "sm_90a"
+        _HOPPER_FILE, f"sm90_index_scores<{_STORED[dtype]}, {groups}, {_ROOM}>", 128 * groups, _ROOM, "sm_90a"
     )
-    for dtype, name in _STORED.items()
+    for dtype, groups in (("bfloat16", 3), ("uint8", 4))
 }
-_TAKE = Variant(_FILE, f"take_best<1024, {86 << 10}>", 1024, 86 << 10)
+_TAKE = Variant(_FILE, f"take_best<1024, {90 << 10}>", 1024, 90 << 10)
 _SELECTION = Struct(
     _FILE,
     "Selection",
@@ -107,7 +108,9 @@ class SelectTokens(Operation):
     def steps(self, call: Call, options: Options, device: Device) -> Sequence[Step]:
         nodes, page_bits = options.nodes, _page_bits(call)
         tiles = max(-(-(call.block_table.shape[-1] << page_bits) // _TILE), 1)
-        node_bits = (min(nodes, _WARPS) - 1).bit_length()
+        on_hopper = takes_hopper(options.backend, device)
+        block_nodes = _FP8_NODES if on_hopper and call.cache.layout.dtype == np.uint8 else _WARPS
+        node_bits = (min(nodes, block_nodes) - 1).bit_length()
         selection = _SELECTION(
             **{name: getattr(call, name) for name in ("q", "weights", "prefix_lens", "sizes", "mask")},
             **call.outputs,
@@ -126,7 +129,7 @@ class SelectTokens(Operation):
         if call.q is None:
             return [take]
         gpu_dtype(call.q)
-        groups, variants = -(-nodes >> node_bits), HOPPER_SCORES if takes_hopper(options.backend, device) else _SCORES
+        groups, variants = -(-nodes >> node_bits), HOPPER_SCORES if on_hopper else _SCORES
         splits = min(tiles, max(device.sm_count // max(groups * call.batch, 1), 1))
         return [Step(variants[gpu_dtype(call.cache)], (splits, groups, call.batch), [selection]), take]
 
@@ -191,7 +194,8 @@ def select_tokens(
 
     A token's score is the sum over heads of `weights * relu(q . key)`, and ties go to the earlier token. `q` is
     bfloat16 [B, N, H, 128], or on the CPU float32, with up to 64 heads, and `weights` float32 [B, N, H]. `cache` is as
-    `store_index_k` writes it, nodes included, and `q` has had the keys' RoPE and transform.
+    `store_index_k` writes it, nodes included, and `q` has had the keys' RoPE and transform. With an fp8 cache,
+    each head of `q` is rounded to e4m3 too, with a power of two for its scale, as DeepSeek-V3.2 does.
 
     Returns the tokens' slots, int32 [B, N, k], in the order of the text and then -1, and the index of each node's last,
     [B, N]. As a block table of one-token pages and its `prefix_lens`, they make each node a request with only a root.

@@ -80,7 +80,7 @@ def test_operands_in_registers_last_from_tile_to_tile(name):
                     pending.append(earlier)
 
     for at, one in enumerate(code):
-        if one.name == "HGMMA" and (a := re.match(r"R\d+, R(\d+)", one.operands)):
+        if one.name in ("HGMMA", "QGMMA") and (a := re.match(r"R\d+, R(\d+)", one.operands)):
             for register in range(int(a[1]), int(a[1]) + 4):
                 writers = set(last_writers(at, register))
                 is_query, is_weight = writers == {"LDSM"}, writers and writers <= made_anew

@@ -49,6 +49,8 @@ class Case:
         ([61, 0], PARENTS[:3], 64, 1, True, 40),
         pytest.param([700], [-1], 1, 64, True, 300, marks=pytest.mark.exhaustive),
         pytest.param([5], [-1, *(i // 2 for i in range(39))], 2, 4, False, 7, marks=pytest.mark.exhaustive),
+        pytest.param([70], [-1, *(i // 3 for i in range(18))], 3, 2, True, 30, marks=pytest.mark.exhaustive),
+        pytest.param([70000], [-1, *(i // 3 for i in range(18))], 8, 64, False, 2048, marks=pytest.mark.gpu),
         pytest.param([33000, 2040], PARENTS, 64, 64, True, 2048, marks=pytest.mark.gpu),
     ],
 )
@@ -62,6 +64,11 @@ def test_each_node_gets_the_best_of_its_own_text(device, backend, prefixes, pare
         assert lasts[b, node] + 1 == len(wanted) and slots[b, node].tolist() == wanted + [-1] * (k - len(wanted))
 
 
+def is_sampled(tokens):
+    """By the kernel, for its first guess of the k-th score."""
+    return np.arange(tokens) // 8 % -(-tokens // 8192) == 0
+
+
 @pytest.mark.parametrize(
     ("scores", "k"),
     [
@@ -69,15 +76,32 @@ def test_each_node_gets_the_best_of_its_own_text(device, backend, prefixes, pare
         pytest.param(lambda rng, n: rng.uniform(1, 1.1, n), 700, id="alike in their top bits"),
         pytest.param(lambda rng, n: np.maximum(rng.standard_normal(n) - 2, 0), 700, id="nearly all tied"),
         pytest.param(lambda rng, n: rng.standard_normal(n), 8500, id="too many to list"),
+        pytest.param(lambda rng, n: rng.exponential(1, n) * is_sampled(n), 2000, id="the best are all sampled"),
+        pytest.param(lambda rng, n: rng.random(n) + ~is_sampled(n), 700, id="none of the best is sampled"),
     ],
 )
-def test_a_long_text_s_best_are_found_however_the_scores_lie(cuda, scores, k):
-    tokens = 141 * 64
-    scales = scores(np.random.default_rng(0), tokens).astype("f")
-    ones = np.ones((141, 64 * 128), "float8_e4m3fn")
-    cache, q = np.hstack([ones.view("u1"), scales.reshape(141, 64).view("u1")]), np.eye(1, 128, dtype="bfloat16")[None]
-    slots, _ = rk.select_tokens(q, np.ones((1, 1), "f"), cache, np.arange(141), tokens - 1, None, k, device="cuda")
+@pytest.mark.parametrize("pages", [141, pytest.param(2049, marks=pytest.mark.gpu)])
+def test_a_long_text_s_best_are_found_however_the_scores_lie(cuda, scores, k, pages):
+    scales = scores(np.random.default_rng(0), pages * 64).astype("f")
+    ones, q = np.ones((pages, 64 * 128), "float8_e4m3fn"), np.eye(1, 128, dtype="bfloat16")[None]
+    cache = np.hstack([ones.view("u1"), scales.reshape(pages, 64).view("u1")])
+    paged = (cache, np.arange(pages), pages * 64 - 1)
+    slots, _ = rk.select_tokens(q, np.ones((1, 1), "f"), *paged, None, k, device="cuda")
     assert slots[0].tolist() == sorted(np.argsort(-scales, kind="stable")[:k])
+
+
+@pytest.mark.every_case
+@pytest.mark.parametrize("backend", ["auto", "portable"])
+def test_with_fp8_keys_each_head_s_query_is_rounded_by_its_own_scale(device, backend):
+    """Key i picks value i of each head. A head that isn't finite counts for nothing."""
+    values = np.zeros((3, 128))
+    values[0, :4], values[1, 4:8], values[2, :9] = (1, 1.0625, 1.1875, 1.75), (1.125, 1.9375, 1.0625, 1.875), np.inf
+    rounded = np.array([1, 1, 1.25, 1.75, 1.125, 2, 1, 1.875, 0])
+    q, weights = (values * [[2**20], [2**-12], [1]]).astype("bfloat16")[None], np.float32([[2**-20, 2**12, 1]])
+    cache = np.hstack([np.eye(16, 128).astype("float8_e4m3fn").view("u1").ravel(), np.ones(16, "f").view("u1")])
+    for k in range(1, 9):
+        slots, _ = rk.select_tokens(q, weights, cache[None], [0], 8, None, k, backend=backend, device=device)
+        assert slots[0].tolist() == sorted(np.argsort(-rounded, kind="stable")[:k])
 
 
 def test_with_no_tree_the_nodes_are_a_chain(device):
