@@ -145,7 +145,7 @@ __global__ void __launch_bounds__(kIndexWarps* kWarp, 1) index_scores(const __gr
 }
 
 template <int kThreads, int kSharedBytes>
-__global__ void __launch_bounds__(kThreads) take_best(const __grid_constant__ Selection args) {
+__global__ void __launch_bounds__(kThreads, 1) take_best(const __grid_constant__ Selection args) {
   auto& shortlist = shared_memory<Shortlist<kThreads>, kSharedBytes>();
   shortlist.clear();
   __syncthreads();
@@ -161,7 +161,7 @@ __global__ void __launch_bounds__(kThreads) take_best(const __grid_constant__ Se
   block_for<kThreads>(count, args.k, [&](int i) { slots[i] = -1; });
   if (threadIdx.x == 0) args.lasts.at(request)[node] = count - 1;
   if (count == 0) return;
-  const auto slot_of = [&](int token) {
+  const auto slot_of = [&](int token) -> int {
     const kv::Place place = args.place_of(request, token);
     return place.within(args.pages) ? place.page * args.page_stride + place.offset : -1;
   };
@@ -180,16 +180,13 @@ __global__ void __launch_bounds__(kThreads) take_best(const __grid_constant__ Se
   const auto sees = [&](int other) {
     if (!args.mask.data) return prefix + other < seen;
     return (args.mask.at(request, node)[other / 32] >> other % 32 & 1) &&
-           (rate == 1 || (open + depth_of(other) + 1) % rate == 0);
+           (rate == 1 || ((open + depth_of(other) + 1) & (rate - 1)) == 0);
   };
   block_for<kThreads>(prefix, packs * logits::kPack, [&](int token) {
     if (token >= end || !sees(token - prefix)) keys[token] = 0;
   });
   __syncthreads();
-  shortlist.select(keys, packs, count, slots);
-  __syncthreads();
-#pragma unroll 2
-  for (int i = threadIdx.x; i < count; i += kThreads) slots[i] = slot_of(slots[i]);
+  shortlist.select(keys, packs, count, slots, slot_of);
 }
 
 }  // namespace rtkernels::attention

@@ -23,7 +23,7 @@ class Shortlist {
     int above, reach;
   };
 
-  alignas(16) int histogram[kBins];  // bin 0 counts the greatest digit
+  alignas(16) int histogram[kBins + 1];  // bin 0 counts the greatest digit, and the last those ruled out
   alignas(32) u32 listed[kRoom];
   int indices[kRoom];
   u32 marks[kThreads];  // a bit for each key of one round of list()
@@ -37,23 +37,26 @@ class Shortlist {
     radix.clear();
   }
 
-  // Leaves their indices in `chosen`, in order.
-  __device__ void select(const u32* all, int packs, int k, int* chosen) {
+  // Leaves name_of(index) for each in `chosen`, in order.
+  template <class Name>
+  __device__ void select(const u32* all, int packs, int k, int* chosen, Name name_of) {
     const Keys* keys = reinterpret_cast<const Keys*>(all);
-    bool fits = false;
+    const bool is_long = packs > kThreads;
+    int count = packs * kPack;
 #pragma unroll 1
-    for (int stride = ceil_div(packs, kThreads); packs > kThreads && k <= kRoom; stride = 1) {
+    for (int stride = ceil_div(packs, kThreads); is_long && k <= kRoom; stride = 1) {
       const int wanted = stride == 1 ? k : min((k + k / 4) / stride + 32, kRoom / 2);
-      const int count = list(floor_of({keys, packs / stride, stride}, wanted), keys, packs);
-      if ((fits = k <= count && count <= kRoom)) {
-        keys = reinterpret_cast<const Keys*>(listed), packs = ceil_div(count, kPack);
-#pragma unroll 4
-        for (int i = threadIdx.x; i < packs * kPack; i += kThreads) listed[i] = i < count ? all[indices[i]] : 0;
-        __syncthreads();
-      }
-      if (stride == 1) break;
+      count = list(floor_of({keys, packs / stride, stride}, wanted), keys, packs);
+      if (stride == 1 || (k <= count && count <= kRoom)) break;
     }
-    radix.run(keys, packs, k, [&](int place, int index) { chosen[place] = fits ? indices[index] : index; });
+    const bool fits = count <= kRoom;
+    if (fits) {
+      keys = reinterpret_cast<const Keys*>(listed), packs = ceil_div(count, kPack);
+#pragma unroll 1
+      for (int first = 0; first < count; first += kRun * kThreads) gather(all, first, count, is_long, name_of);
+      __syncthreads();
+    }
+    radix.run(keys, packs, k, [&](int place, int index) { chosen[place] = fits ? indices[index] : name_of(index); });
   }
 
  private:
@@ -78,8 +81,7 @@ class Shortlist {
     block_for<kThreads>(0, sample.packs, [&](int at) {
       const Keys pack = Keys::load(sample.keys + at * sample.stride);
 #pragma unroll
-      for (int i = 0; i < kPack; ++i)
-        if (const u32 bin = greatest - (pack.bits(i) >> shift); bin < kBins) atomicAdd(&histogram[bin], 1);
+      for (int i = 0; i < kPack; ++i) atomicAdd(&histogram[min(greatest - (pack.bits(i) >> shift), u32(kBins))], 1);
     });
     __syncthreads();
     uint4& mine = reinterpret_cast<uint4*>(histogram)[threadIdx.x];
@@ -98,18 +100,22 @@ class Shortlist {
 
   // Counts the keys that reach the floor, and leaves their indices if there is room.
   __device__ int list(u32 floor, const Keys* keys, int packs) {
-    int count = 0;
-#pragma unroll 1
-    for (int round = 0; round * kThreads * kRun < packs && count <= kRoom; ++round) {
-      const int own = warp_id() * kWarp * kRun + lane_id(), first = round * kThreads * kRun;
-      Keys loaded[kRun];
+    const int own = warp_id() * kWarp * kRun + lane_id();
+    Keys loaded[kRun];
+    const auto fetch = [&](int first) {
 #pragma unroll
       for (int j = 0; j < kRun; ++j) loaded[j] = Keys::load(keys + min(first + own + j * kWarp, packs - 1));
+    };
+    fetch(0);
+    int count = 0;
+#pragma unroll 1
+    for (int first = 0, round = 0; first < packs && count <= kRoom; first += kThreads * kRun, ++round) {
 #pragma unroll
       for (int j = 0; j < kRun; ++j) {
         const u32 reaching = logits::mask_of([&](int i) { return loaded[j].bits(i) >= floor; });
         reinterpret_cast<u8*>(marks)[own + j * kWarp] = first + own + j * kWarp < packs ? reaching : 0;
       }
+      fetch(first + kThreads * kRun);
       __syncwarp();
       const u32 reaching = marks[threadIdx.x];
       int place = count + block_exclusive_sum(__popc(reaching), totals[round % 2]);
@@ -119,6 +125,23 @@ class Shortlist {
     }
     __syncthreads();
     return count;
+  }
+
+  // Some of the list's keys, and their names in place of their indices. Zeros follow the last.
+  template <class Name>
+  __device__ void gather(const u32* all, int first, int count, bool is_listed, Name name_of) {
+    u32 keys[kRun];
+    int names[kRun];
+#pragma unroll
+    for (int j = 0; j < kRun; ++j) {
+      const int i = first + j * kThreads + threadIdx.x, index = i >= count ? 0 : is_listed ? indices[i] : i;
+      keys[j] = all[index], names[j] = name_of(index);
+    }
+#pragma unroll
+    for (int j = 0; j < kRun; ++j) {
+      const int i = first + j * kThreads + threadIdx.x;
+      listed[i] = i < count ? keys[j] : 0, indices[i] = names[j];
+    }
   }
 };
 

@@ -101,7 +101,7 @@ __global__ void __launch_bounds__(kGroups* kWarpgroup, 1) sm90_index_scores(cons
     if (first + kStep < own_end) fetch(first + kStep);
 
     u32* to = results + first;
-#pragma unroll 1
+#pragma unroll 2
     for (int pair = 0; 2 * pair < count; ++pair, to += 2 * args.keys.stride[1]) {
       const u32 rank = rank_of(queries.score(keys, pair) * scale);
       if (2 * pair + lane_id() / 2 % 2 < count) *to = rank;
