@@ -8,7 +8,8 @@
 //   fp8     with such keys, each head's query is rounded to e4m3 too, by a scale that is a power of two
 //   order   a score is summed in one order, wherever its token and its node lie
 //   ties    go to the earlier token
-//   bad     a head's NaN counts as 0. A token on no page of the cache has a key of zeros, and the slot -1
+//   bad     a head's NaN counts as 0, and in fp8 so does its infinity.
+//           A token on no page of the cache has a key of zeros, and the slot -1
 //   PDL     neither touches global memory before its wait. take_best writes a table, so it doesn't trigger
 //
 // A warp keeps one node's queries in registers, as the rows of its products, so the heads are summed at once. Only one

@@ -1,6 +1,7 @@
 // select_tokens.cuh's index_scores for Hopper, with that contract but for:
 //
 //   launch  (any, groups of 2^node_bits nodes, B) blocks of kGroups warpgroups. A group has up to 8 nodes, or 16 in fp8
+//   fp8     the tensor cores keep about 14 bits of a head's sum
 //
 // The queries stay in shared memory, two nodes' heads as the columns of one product. Each warpgroup takes its own tiles
 // of keys, from the cache straight to its registers, so nothing waits for another. While one sums its heads, the others

@@ -56,11 +56,11 @@ def _row(prefix: int, fp8: bool) -> Row:
         return rkt.tree_mla_attention(q, latents[layer], table, lengths, tree, scale=0.07, exact=exact)
 
     text = keys[0].float()[table[0]].flatten(0, 1)[: prefix + 1]
-    best = ((text @ index_q[0, 0].float().T).relu() @ weights[0, 0]).topk(TOP_K).indices
-    wanted, got = table[0, best // PAGE_SIZE] * PAGE_SIZE + best % PAGE_SIZE, select(0)[0][0, 0].long()
+    scores, got = (text @ index_q[0, 0].float().T).relu() @ weights[0, 0], select(0)[0][0, 0].long()
+    taken = scores[table[0].argsort()[got // PAGE_SIZE] * PAGE_SIZE + got % PAGE_SIZE].sort(descending=True).values
     chosen = latents[0].flatten(0, 1)[got].float()
     attended = (0.07 * q[0, 0].float() @ chosen.T).softmax(-1) @ chosen[:, :512]
-    check(torch.isin(got, wanted).sum() >= TOP_K - 2, "select_tokens")  # but for near ties
+    check(torch.allclose(taken, scores.topk(TOP_K).values, 2**-9), "select_tokens")  # but for near ties
     for exact in (False, True):
         check(torch.allclose(sparse(0, exact)[0, 0].float(), attended, 2**-6, 2**-7), "sparse attention")
 

@@ -195,7 +195,8 @@ def select_tokens(
     A token's score is the sum over heads of `weights * relu(q . key)`, and ties go to the earlier token. `q` is
     bfloat16 [B, N, H, 128], or on the CPU float32, with up to 64 heads, and `weights` float32 [B, N, H]. `cache` is as
     `store_index_k` writes it, nodes included, and `q` has had the keys' RoPE and transform. With an fp8 cache,
-    each head of `q` is rounded to e4m3 too, with a power of two for its scale, as DeepSeek-V3.2 does.
+    each head of `q` is rounded to e4m3 too, with a power of two for its scale, as DeepSeek-V3.2 does. Hopper sums
+    those products to about 14 bits, so near ties can fall otherwise there than with other backends.
 
     Returns the tokens' slots, int32 [B, N, k], in the order of the text and then -1, and the index of each node's last,
     [B, N]. As a block table of one-token pages and its `prefix_lens`, they make each node a request with only a root.

@@ -1,3 +1,5 @@
+import dataclasses
+
 import numpy as np
 import pytest
 
@@ -80,7 +82,7 @@ def is_sampled(tokens):
         pytest.param(lambda rng, n: rng.random(n) + ~is_sampled(n), 700, id="none of the best is sampled"),
     ],
 )
-@pytest.mark.parametrize("pages", [141, pytest.param(2049, marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("pages", [516, pytest.param(2049, marks=pytest.mark.gpu)])
 def test_a_long_text_s_best_are_found_however_the_scores_lie(cuda, scores, k, pages):
     scales = scores(np.random.default_rng(0), pages * 64).astype("f")
     ones, q = np.ones((pages, 64 * 128), "float8_e4m3fn"), np.eye(1, 128, dtype="bfloat16")[None]
@@ -97,11 +99,24 @@ def test_with_fp8_keys_each_head_s_query_is_rounded_by_its_own_scale(device, bac
     values = np.zeros((3, 128))
     values[0, :4], values[1, 4:8], values[2, :9] = (1, 1.0625, 1.1875, 1.75), (1.125, 1.9375, 1.0625, 1.875), np.inf
     rounded = np.array([1, 1, 1.25, 1.75, 1.125, 2, 1, 1.875, 0])
-    q, weights = (values * [[2**20], [2**-12], [1]]).astype("bfloat16")[None], np.float32([[2**-20, 2**12, 1]])
+    q, weights = (values * [[2**20], [2**-13], [1]]).astype("bfloat16")[None], np.float32([[2**-20, 2**13, 1]])
     cache = np.hstack([np.eye(16, 128).astype("float8_e4m3fn").view("u1").ravel(), np.ones(16, "f").view("u1")])
     for k in range(1, 9):
         slots, _ = rk.select_tokens(q, weights, cache[None], [0], 8, None, k, backend=backend, device=device)
         assert slots[0].tolist() == sorted(np.argsort(-rounded, kind="stable")[:k])
+
+
+@pytest.mark.parametrize("fp8", [False, True])
+@pytest.mark.parametrize("backend", ["auto", "portable"])
+def test_rounding_swaps_only_near_ties(cuda, backend, fp8):
+    rng, case = np.random.default_rng(0), Case([999], [-1], 64, 8, fp8)
+    case.q = rng.standard_normal(case.q.shape).astype("float8_e4m3fn").astype("bfloat16")
+    case.weights, table = rng.standard_normal(case.weights.shape, "f"), np.arange(125)
+    slots, _ = rk.select_tokens(
+        case.q, case.weights, case.cache, table[None], [999], None, 99, backend=backend, device="cuda"
+    )
+    scores = (case.keys.reshape(-1, 128) @ case.q[0, 0].astype(float).T).clip(0) @ case.weights[0, 0]
+    assert scores[slots[0, 0]].min() >= np.delete(scores, slots[0, 0]).max() - 2**-9 * scores.std()
 
 
 def test_with_no_tree_the_nodes_are_a_chain(device):
@@ -119,6 +134,17 @@ def test_bad_device_values_stay_in_bounds(cuda):
     slots, lasts = (one.numpy() for one in rk.select_tokens(*arrays, None, 30))
     assert lasts.tolist() == [[23, 23], [20, 21]] and (slots[0, :, 4:8] == -1).all()
     assert slots[1, 1, :22].tolist() == case.wanted(1, 1, 30, 4)
+
+
+@pytest.mark.parametrize("rate", [1, 4])
+def test_a_bad_mask_and_bad_pages_stay_in_bounds_where_there_is_a_choice(cuda, rate):
+    case = Case([20, 20], PARENTS, 2, 4)
+    case.table[0, 1], case.table[1, 0] = 10**6, -5
+    mask = np.random.default_rng(0).integers(0, 2**32, case.tree.mask.shape).astype(case.tree.mask.dtype)
+    tree = dataclasses.replace(case.tree, mask=rk.to_device(mask), sizes=rk.to_device(np.int32([99, 5])))
+    arrays = map(rk.to_device, (case.q, case.weights, case.cache, case.table, np.array([20 * rate] * 2)))
+    slots, lasts = (one.numpy() for one in rk.select_tokens(*arrays, tree, 18, rate=rate))
+    assert lasts.tolist() == [[17] * 11, [17] * 5 + [-1] * 6] and -1 <= slots.min() <= slots.max() < 4 * len(case.cache)
 
 
 def test_wrong_arguments_are_named():
