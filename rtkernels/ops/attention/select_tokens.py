@@ -27,6 +27,7 @@ from rtkernels.ops.attention.pool_entries import MAX_RATE, check_rate
 from rtkernels.ops.backends import check_backend, takes_hopper
 from rtkernels.ops.kv.layouts import (
     BLOCK_TABLE,
+    FP8,
     aligned,
     block_table_argument,
     check_cache,
@@ -79,7 +80,7 @@ class SelectTokens(Operation):
     inputs = {
         "q": optional(ArraySpec(("bfloat16", "float32"), alignment=16)),
         "weights": optional(FLOAT32),
-        "cache": ArraySpec((*_SCORES, "float16", "float32"), batched=False, alignment=4),
+        "cache": ArraySpec((*_SCORES, "float16", "float32", FP8), batched=False, alignment=4),
         "block_table": INDEX,
         "prefix_lens": COUNT,
         "tree.mask": optional(TREE_FIELDS["mask"]),
@@ -153,8 +154,8 @@ def _check_indexer(call: Call) -> None:
             f"and 1 to {MAX_HEADS} heads"
         )
     call.weights.expect(q.shape[:-1], "one for each head of q")
-    if cache.layout.dtype == np.float16:
-        raise TypeError("cache is float16; index keys should be bfloat16, or uint8 for fp8")
+    if (dtype := cache.layout.dtype.name) in ("float16", FP8):
+        raise TypeError(f"cache is {dtype}; index keys should be bfloat16, or for fp8 uint8 pages with their scales")
     if cache.layout.dtype != np.uint8 and cache.shape[2:] != (KEY_WIDTH,):
         raise ValueError(f"cache has shape {list(cache.shape)}; it should be [pages, page_size, {KEY_WIDTH}]")
 
@@ -194,11 +195,14 @@ def select_tokens(
 
     A token's score is the sum over heads of `weights * relu(q . key)`, and ties go to the earlier token. `q` is
     bfloat16 [B, N, H, 128], or on the CPU float32, with up to 64 heads, and `weights` float32 [B, N, H]. `cache` is as
-    `store_index_k` writes it, nodes included, and `q` has had the keys' RoPE and transform. With an fp8 cache,
-    each head of `q` is rounded to e4m3 too, with a power of two for its scale, as DeepSeek-V3.2 does. Hopper sums
-    those products to about 14 bits, so near ties can fall otherwise there than with other backends.
+    `store_index_k` writes it, nodes included. Give `q` the keys' RoPE and transform first, but not their norm. A
+    head's NaN counts as 0, and a node needn't choose itself.
 
-    Returns the tokens' slots, int32 [B, N, k], in the order of the text and then -1, and the index of each node's last,
+    With an fp8 cache, each head of `q` is rounded to e4m3 too, as DeepSeek-V3.2 does. Its scale is the least power of
+    two that is at least max(amax, 1e-4) / 448. Hopper sums those products to about 14 bits, so it may break near ties
+    otherwise than the other backends.
+
+    Returns the tokens' slots, int32 [B, N, k], in the order of the text and then -1, and each node's count less one,
     [B, N]. As a block table of one-token pages and its `prefix_lens`, they make each node a request with only a root.
     A slot is `page * page_stride + offset`, where `page_stride` is the page size unless given. An unused node, or one
     with a negative prefix length, has none. A node's result depends only on its own text. The scratch is 4 bytes for

@@ -159,6 +159,8 @@ def test_wrong_arguments_are_named():
     ]:
         with pytest.raises(ValueError, match=message):
             rk.select_tokens(**given | {"tree": case.tree, "k": 3} | change, device="cpu")
+    with pytest.raises(TypeError, match="for fp8 uint8 pages with their scales"):
+        rk.select_tokens(**given | {"cache": case.cache.astype("float8_e4m3fn")}, tree=None, k=3, device="cpu")
 
 
 @pytest.mark.parametrize("interleaved", [False, True])
