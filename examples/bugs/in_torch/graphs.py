@@ -1,5 +1,6 @@
 """Races inside CUDA graphs, and around their replays."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +11,12 @@ from examples.bugs.in_torch.kernels import store_keys
 STEPS = 16
 
 
+@functools.cache
+def _capture_stream() -> Any:
+    """torch hands out 32 streams of each priority in turn, so one of the usual priority could be a step's own."""
+    return torch.cuda.Stream(priority=-1)
+
+
 def captured(work: Callable[[], Any], pool: Any = None) -> tuple[Any, Any]:
     """The graph and its result, after torch's usual warm-up on a side stream."""
     main, side, graph = torch.cuda.current_stream(), torch.cuda.Stream(), torch.cuda.CUDAGraph()
@@ -17,7 +24,7 @@ def captured(work: Callable[[], Any], pool: Any = None) -> tuple[Any, Any]:
     with torch.cuda.stream(side):
         work()
     main.wait_stream(side)
-    with torch.cuda.graph(graph, pool):
+    with torch.cuda.graph(graph, pool, _capture_stream()):
         result = work()
     return graph, result
 
